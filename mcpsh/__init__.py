@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mcpsh.base import __version__ as __version__
+
 if TYPE_CHECKING:
     from mcpsh.api import Server, asgi_app
     from mcpsh.base.errors import McpshError
 
-__version__ = "0.2.0"
 __all__ = ["McpshError", "Server", "asgi_app"]
 
 

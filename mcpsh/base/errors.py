@@ -12,7 +12,7 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}" if self.line else str(self.file)
 
 
-class Problem(NamedTuple):
+class Diagnostic(NamedTuple):
     """One thing wrong with a file, and how to mend it."""
 
     where: Location
@@ -43,12 +43,12 @@ def missing_extra(feature: str, extra: str, error: ImportError) -> McpshError:
 class ScriptError(McpshError):
     """The script, or a file that goes with it, cannot be loaded."""
 
-    def __init__(self, *problems: Problem) -> None:
-        super().__init__("\n".join(map(str, problems)))
-        self.problems = problems
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__("\n".join(map(str, diagnostics)))
+        self.diagnostics = diagnostics
 
 
-class Mistake(Exception):
+class ParseError(Exception):
     """A wrong tag, setting or helper call, raised by code that does not know where it stands."""
 
     def __init__(self, cause: str, fix: str) -> None:
@@ -56,8 +56,8 @@ class Mistake(Exception):
         self.cause = cause
         self.fix = fix
 
-    def at(self, where: Location) -> Problem:
-        return Problem(where, self.cause, self.fix)
+    def at(self, where: Location) -> Diagnostic:
+        return Diagnostic(where, self.cause, self.fix)
 
 
 class NotStarted(Exception):

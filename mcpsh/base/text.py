@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mcpsh.base import jsontext
-from mcpsh.base.errors import Location, Problem, ScriptError
+from mcpsh.base.errors import Diagnostic, Location, ScriptError
 
 _TERMINAL_ESCAPE = re.compile(
     r"""\x1b(?: \[ [0-?]* [ -/]* [@-~]                       # colours and cursor movement
@@ -80,7 +80,7 @@ def read_bytes(path: Path, what: str) -> bytes:
         return (READER.get() or Path.read_bytes)(path)
     except OSError as error:
         cause = f"cannot read {what}: {error.strerror}"
-        raise ScriptError(Problem(Location(path), cause, "Check the path and its permissions.")) from None
+        raise ScriptError(Diagnostic(Location(path), cause, "Check the path and its permissions.")) from None
 
 
 def decode(content: bytes) -> str:
@@ -101,4 +101,4 @@ def read_json(path: Path, what: str) -> Any:
     except ValueError as error:
         where = Location(path, getattr(error, "lineno", 0))
         fix = "Correct it there. JSON allows no comments, single quotes or trailing commas."
-        raise ScriptError(Problem(where, f"{what} is not valid JSON: {error}", fix)) from None
+        raise ScriptError(Diagnostic(where, f"{what} is not valid JSON: {error}", fix)) from None

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.failures import Failed, Failure, not_configured
-from mcpsh.catalogue import wording
-from mcpsh.catalogue.entries import ANY_OBJECT, Entry, Param, root_variable
-from mcpsh.catalogue.params import untyped
-from mcpsh.catalogue.repair import repair
-from mcpsh.catalogue.wording import Fault
+from mcpsh.schema.messages import Fault, faults_of, wrong_value
+from mcpsh.schema.params import Param, root_variable, untyped
+from mcpsh.schema.repair import repair
+from mcpsh.script.specs import ANY_OBJECT, ToolSpec
 
 _MOST_FAULTS_SHOWN = 50
 _QUICK_VALUES = 200
@@ -38,7 +37,7 @@ class Roots(NamedTuple):
         return Path(os.path.realpath(self.cwd / os.path.expanduser(start + rest)))
 
 
-def is_quick_to_check(entry: Entry, arguments: Json) -> bool:
+def is_quick_to_check(entry: ToolSpec, arguments: Json) -> bool:
     """Whether `bind` is sure to take so little time that it can run on the event loop."""
     if entry.input.has_patterns:
         return False
@@ -54,13 +53,13 @@ def is_quick_to_check(entry: Entry, arguments: Json) -> bool:
     return budget >= 0
 
 
-def bind(entry: Entry, arguments: Json, roots: Callable[[], Roots]) -> Bound:
+def bind(entry: ToolSpec, arguments: Json, roots: Callable[[], Roots]) -> Bound:
     """Raises Failed, naming every fault at once."""
     document = entry.input.document
     values, faults = arguments, []
     if document is not ANY_OBJECT:
         values = repair(arguments, document, document)
-        faults = wording.faults_of(entry.input.errors(values))
+        faults = faults_of(entry.input.errors(values))
     rejected = {fault.path[0] for fault in faults if fault.path}
     for param in entry.params:
         if param.name not in values and "default" in param.schema:
@@ -70,7 +69,7 @@ def bind(entry: Entry, arguments: Json, roots: Callable[[], Roots]) -> Bound:
     as_json = jsontext.compact(values)
     if not is_unicode(as_json):
         broken = (name for name, value in values.items() if not is_unicode(name + jsontext.compact(value)))
-        faults += [wording.wrong_value([name], values[name], "text with no lone surrogate") for name in broken]
+        faults += [wrong_value([name], values[name], "text with no lone surrogate") for name in broken]
     if faults:
         raise Failed(_invalid_input(entry, faults))
     variables = {param.name: as_variable(param, values.get(param.name)) for param in entry.params}
@@ -114,11 +113,11 @@ def _checked(param: Param, value: Any, tool: str, roots: Callable[[], Roots], fa
         if not isinstance(item, str) or not is_unicode(item):
             return item
         if broken := next(broken_rules(param.kind, item), None):
-            faults.append(wording.wrong_value(path, item, broken))
+            faults.append(wrong_value(path, item, broken))
         elif root and (resolved := _under(root, item)):
             return resolved
         elif root:
-            faults.append(wording.wrong_value(path, item, "a path inside the served folder, relative to it"))
+            faults.append(wrong_value(path, item, "a path inside the served folder, relative to it"))
         return item
 
     if isinstance(value, list):
@@ -142,7 +141,7 @@ def _under(root: Path, path: str) -> str | None:
     return resolved if is_resolved and Path(resolved).is_relative_to(root) else None
 
 
-def _invalid_input(entry: Entry, faults: list[Fault]) -> Failure:
+def _invalid_input(entry: ToolSpec, faults: list[Fault]) -> Failure:
     said = " ".join(map(str, faults[:_MOST_FAULTS_SHOWN]))
     properties = entry.input.document.get("properties", {})
     names = [str(fault.path[0]) for fault in faults[:_MOST_FAULTS_SHOWN] if fault.path]

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from mcpsh.catalogue.entries import Entry
-from mcpsh.config.names import OWNER
+from mcpsh.config.kinds import OWNER
+from mcpsh.script.specs import ToolSpec
 
 REQUEST_VARIABLES = {"MCP_CALLER", "MCP_CALLER_SCOPES", "TRACEPARENT", "TRACESTATE"}  # what a tool is told
 
@@ -48,10 +48,10 @@ class Caller(NamedTuple):
     def has(self, scopes: Iterable[str]) -> bool:
         return not self.grant or self.grant.scopes.issuperset(scopes)
 
-    def is_shown(self, entry: Entry) -> bool:
+    def is_shown(self, entry: ToolSpec) -> bool:
         return not self.refusal(entry) and (self.has(entry.scopes) or self.steps_up)
 
-    def refusal(self, entry: Entry) -> str | None:
+    def refusal(self, entry: ToolSpec) -> str | None:
         """Why the operator lets nobody use it."""
         if entry.kind != "tool":
             return None
@@ -62,7 +62,7 @@ class Caller(NamedTuple):
         return None
 
 
-def matches(tool: Entry, globs: Iterable[str]) -> bool:
+def matches(tool: ToolSpec, globs: Iterable[str]) -> bool:
     """By the tool's name. A pattern that starts with tool_ plainly means the function's, too."""
     return any(
         fnmatchcase(tool.name, glob) or (glob.startswith("tool_") and fnmatchcase(tool.function, glob))

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
-from mcpsh.calls import content
 from mcpsh.calls.failures import SERVER_FAULT, Failure, internal_error, too_large
 from mcpsh.calls.running import RunRecord
-from mcpsh.catalogue import nesting, wording
-from mcpsh.catalogue.entries import Entry
-from mcpsh.config.limits import Limits
-from mcpsh.shell.command import Ending
+from mcpsh.config.settings import Limits
+from mcpsh.schema.fields import tidy_result
+from mcpsh.schema.messages import faults_of
+from mcpsh.script.specs import ToolSpec
+from mcpsh.shell.request import Ending
+from mcpsh.wire import content
 
 GAVE_UP = "[… a program that was passing the output on had not finished, so the end of it may be missing …]"
 _CRASHES = {126, 127, *range(132, 138), 139}  # cannot run, not found, and signals that only faults send
@@ -38,7 +39,7 @@ class Success(NamedTuple):
     paged: Json | None = None  # the `id` and `bytes` of a text that was cut
 
 
-def classify(entry: Entry, limits: Limits, run: RunRecord) -> Success | Failure:
+def classify(entry: ToolSpec, limits: Limits, run: RunRecord) -> Success | Failure:
     name = entry.name
     if run.misuse:
         return internal_error(name, run.misuse, run.stdout)
@@ -61,7 +62,7 @@ def classify(entry: Entry, limits: Limits, run: RunRecord) -> Success | Failure:
 
 
 def blame_sandbox(
-    verdict: Success | Failure, entry: Entry, run: RunRecord, explain: Callable[[str], str | None]
+    verdict: Success | Failure, entry: ToolSpec, run: RunRecord, explain: Callable[[str], str | None]
 ) -> Success | Failure:
     """A function that failed on a denial is blocked. One that gave a code of its own knows better."""
     if isinstance(verdict, Success) or run.failure or run.misuse or run.ending != Ending.EXITED or not run.status:
@@ -85,7 +86,7 @@ def readable_stderr(run: RunRecord) -> str:
     return said.rstrip("\n")
 
 
-def _success(entry: Entry, limits: Limits, run: RunRecord) -> Success | Failure:
+def _success(entry: ToolSpec, limits: Limits, run: RunRecord) -> Success | Failure:
     if run.stdout_base64 is not None and run.stdout_is_cut:
         return internal_error(entry.name, "binary output is over the limit; raise @max-output, or use mcp_attach")
     if entry.kind == "resource" and run.gave_up_output:  # its contents have no place for a marker
@@ -105,13 +106,13 @@ def _success(entry: Entry, limits: Limits, run: RunRecord) -> Success | Failure:
             return _invalid_output(entry, why)
     elif len(jsontext.compact(value).encode(errors="replace")) > limits.max_output:
         return too_large(entry.name, limits.max_output)
-    value = nesting.tidied(value, entry.output.written)
-    if faults := wording.faults_of(entry.output.errors(value), "field"):
+    value = tidy_result(value, entry.output.written)
+    if faults := faults_of(entry.output.errors(value), "field"):
         return _invalid_output(entry, " ".join(map(str, faults)))
     return success._replace(structured=(value,))
 
 
-def _cut_short(entry: Entry, limits: Limits, run: RunRecord) -> Failure:
+def _cut_short(entry: ToolSpec, limits: Limits, run: RunRecord) -> Failure:
     if run.ending == Ending.TIMED_OUT:
         code, happened = "timeout", f"timed out after {limits.timeout:g} s"
     else:
@@ -126,6 +127,6 @@ def _cut_short(entry: Entry, limits: Limits, run: RunRecord) -> Failure:
     return Failure(code, (message + so_far,), happened, unsafe_to_repeat=not entry.is_idempotent)
 
 
-def _invalid_output(entry: Entry, why: str) -> Failure:
+def _invalid_output(entry: ToolSpec, why: str) -> Failure:
     message = f"Tool produced invalid structured output for {entry.name}: {why} {SERVER_FAULT}"
     return Failure("invalid_output", (message,), f"{entry.where}: {why}")

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple, Protocol
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
-from mcpsh.calls.admission import Admission
-from mcpsh.calls.asking.questions import Question
 from mcpsh.calls.caller import Caller
+from mcpsh.calls.elicitation import Question
 from mcpsh.calls.events import CallStarting, Event
+from mcpsh.calls.limiter import Limiter
 from mcpsh.calls.loaded import LoadedScript
-from mcpsh.calls.paging.spool import Output, Spool
-from mcpsh.wire.levels import LOG_LEVELS
+from mcpsh.calls.paging import Output, Spool
+from mcpsh.wire.protocol import LOG_LEVELS
 
 
 class Host(NamedTuple):
     """What all the calls of one server share."""
 
-    admission: Admission
+    limiter: Limiter
     redactor: Redactor
     log: Log
     announce: Callable[[str], None]  # that a list or a resource has changed

@@ -13,7 +13,7 @@ META_KEY = "io.modelcontextprotocol/toolFailure"  # SEP-3313
 SERVER_FAULT = "The request was fine; tell the user if this keeps failing."
 
 
-class Outcome(NamedTuple):
+class FailureKind(NamedTuple):
     failure_class: str
     level: int
     guidance: str
@@ -23,13 +23,13 @@ class Outcome(NamedTuple):
         return self.failure_class == "reliability"
 
 
-CHANGE_REQUEST = Outcome(
+CHANGE_REQUEST = FailureKind(
     "capability", logging.INFO, "Change the request as the message says. Do not repeat it as it is."
 )
-REFUSED = Outcome("governance", logging.INFO, "Do not retry or work around this. Tell the user what is needed.")
-REFRESH = Outcome("capability", logging.INFO, "Read the current state again, then retry with it.")
-TRANSIENT = Outcome("reliability", logging.WARNING, "Wait, then retry the same request.")
-BROKEN = Outcome(
+REFUSED = FailureKind("governance", logging.INFO, "Do not retry or work around this. Tell the user what is needed.")
+REFRESH = FailureKind("capability", logging.INFO, "Read the current state again, then retry with it.")
+TRANSIENT = FailureKind("reliability", logging.WARNING, "Wait, then retry the same request.")
+BROKEN = FailureKind(
     "capability", logging.ERROR, "Do not change the request. Tell the user that the server needs attention."
 )
 
@@ -75,7 +75,7 @@ class Failure(NamedTuple):
     needed_scopes: Sequence[str] = ()
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> FailureKind:
         usual = OUTCOMES.get(self.code, CHANGE_REQUEST)
         return usual if self.failure_class in (None, usual.failure_class) else OUTCOME_OF_CLASS[self.failure_class]
 

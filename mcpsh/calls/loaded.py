@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from mcpsh.base.errors import Location
-from mcpsh.catalogue.entries import Catalogue, Entry
-from mcpsh.script.comments import SourceFile
+from mcpsh.script.scanner import SourceFile
+from mcpsh.script.specs import ScriptSpec, ToolSpec
+from mcpsh.shell.launch import Launch
 from mcpsh.shell.manifest import Manifest
-from mcpsh.shell.resident import Launch, Resident
+from mcpsh.shell.process import BashProcess
 
 if TYPE_CHECKING:
     from mcpsh.sandbox.confinement import Sandbox
@@ -32,9 +33,9 @@ class Missing(NamedTuple):
 class LoadedScript:
     def __init__(
         self,
-        catalogue: Catalogue,
+        spec: ScriptSpec,
         launch: Launch,
-        shell: Resident,
+        shell: BashProcess,
         manifest: Manifest,
         sources: Mapping[Path, SourceFile],
         diagnostic: re.Pattern[str],
@@ -42,7 +43,7 @@ class LoadedScript:
     ) -> None:
         self.sandbox = sandbox
         self.sandbox_terms = [sandbox.terms] if sandbox else []  # a job runs only under those that it was given under
-        self.catalogue = catalogue
+        self.spec = spec
         self.path = launch.script
         self.content = launch.content
         self.environment = launch.environment  # what it inherited
@@ -63,15 +64,15 @@ class LoadedScript:
         code = "\0".join([*("\n".join(source.lines) for source in self.sources.values()), *self.sandbox_terms])
         return hashlib.sha256(code.encode(errors="replace")).hexdigest()
 
-    def settings_of(self, entry: Entry) -> dict[str, str]:
+    def settings_of(self, entry: ToolSpec) -> dict[str, str]:
         """The value of each `@env` that applies to `entry`, as the load left it."""
         values = self.manifest.variables
-        return {env.name: values.get(env.name) or env.default or "" for env in self.catalogue.env_of(entry)}
+        return {env.name: values.get(env.name) or env.default or "" for env in self.spec.env_of(entry)}
 
-    def missing_for(self, entry: Entry) -> list[Missing]:
+    def missing_for(self, entry: ToolSpec) -> list[Missing]:
         values = self.settings_of(entry)
-        unset = (env for env in self.catalogue.env_of(entry) if env.required and not values[env.name])
-        absent = (each for each in self.catalogue.requires_of(entry) if not self._has_program(each.name))
+        unset = (env for env in self.spec.env_of(entry) if env.required and not values[env.name])
+        absent = (each for each in self.spec.requires_of(entry) if not self._has_program(each.name))
         return [
             *(Missing("setting", env.name, env.where) for env in unset),
             *(Missing("program", *program) for program in absent),
@@ -80,7 +81,7 @@ class LoadedScript:
     def all_missing(self) -> list[Missing]:
         """Each once, at its first tag."""
         first: dict[str, Missing] = {}
-        for entry in {(entry.env, entry.requires): entry for entry in self.catalogue.entries}.values():
+        for entry in {(entry.env, entry.requires): entry for entry in self.spec.entries}.values():
             for missing in self.missing_for(entry):
                 first.setdefault(str(missing), missing)
         return list(first.values())

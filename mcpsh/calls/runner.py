@@ -7,16 +7,15 @@ from collections.abc import Callable
 from anyio import to_thread
 
 from mcpsh.base.redactor import Redactor
-from mcpsh.calls import content, helpers
-from mcpsh.calls.capture import Capture
-from mcpsh.calls.helpers.notes import Notes
+from mcpsh.calls import helpers
 from mcpsh.calls.loaded import LoadedScript
-from mcpsh.calls.paging.cutting import Budget
-from mcpsh.calls.paging.transcript import Transcript
+from mcpsh.calls.notes import Notes
+from mcpsh.calls.output import Capture, LinesAsProgress, TerminalStream
+from mcpsh.calls.paging import Budget, Transcript
 from mcpsh.calls.running import Invocation, RunEvents, RunRecord
-from mcpsh.calls.streams import AsOnATerminal, LinesAsProgress
-from mcpsh.config.limits import Limits
-from mcpsh.shell.command import Command, Receiver
+from mcpsh.config.settings import Limits
+from mcpsh.shell.request import Command, Receiver
+from mcpsh.wire import content
 
 _STDERR_BYTES = 65536
 
@@ -33,11 +32,11 @@ class Runner:
         recording = (_ForAModel if invocation.model_budget else _AsItCame)(invocation, events, self._redactor, sieve)
         notes = Notes(invocation, events, self._redactor, self._shell.locate)
         receiver = Receiver(recording.on_stdout, recording.on_stderr, lambda message: helpers.hear(message, notes))
-        followers: list[LinesAsProgress | AsOnATerminal] = []
+        followers: list[LinesAsProgress | TerminalStream] = []
         if invocation.reports_lines:
             followers.append(LinesAsProgress(self._redactor, events.progress, _Sieve(self._diagnostic).sift))
         if invocation.is_followed:
-            followers.append(AsOnATerminal(self._redactor, events.output, _Sieve(self._diagnostic).sift, open_rows=1))
+            followers.append(TerminalStream(self._redactor, events.output, _Sieve(self._diagnostic).sift, open_rows=1))
         for follower in followers:
             receiver = receiver._replace(stdout=_both(receiver.stdout, follower.feed))
         ended = await self._shell.run(_command(invocation), receiver)
@@ -105,8 +104,8 @@ class _ForAModel:
         self._stdout = Transcript(budget, events.begin_output, whole)
         self._stderr = Capture(Limits().max_output, Redactor())  # it may become the result
         self._streams = (
-            AsOnATerminal(redactor, self._stdout.feed, sieve.sift if invocation.merges_stderr else str),
-            AsOnATerminal(redactor, lambda piece: self._stderr.feed(piece.encode())),
+            TerminalStream(redactor, self._stdout.feed, sieve.sift if invocation.merges_stderr else str),
+            TerminalStream(redactor, lambda piece: self._stderr.feed(piece.encode())),
         )
         self.on_stdout, self.on_stderr = (stream.feed for stream in self._streams)
 

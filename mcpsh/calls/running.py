@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.paging.spool import Output
+from mcpsh.calls.paging import Output
 
 
 class Invocation(NamedTuple):

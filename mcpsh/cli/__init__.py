@@ -1,28 +1,40 @@
-"""The commands, one module each."""
+"""The commands, one module each.
+
+What process 1 has to do, as in a container with no init: every orphan becomes its child, to be waited for.
+"""
 
 import gc
 import importlib
 import os
+import signal
 import sys
+from contextlib import suppress
 
 import click
 
-from mcpsh import __version__
+from mcpsh.base import __version__
 from mcpsh.base.errors import McpshError
 
+# Each command and the module of this package that defines it, under its heading in --help.
 _BY_HEADING = {
-    "Write tools": ("new", "call", "list", "check", "migrate"),
-    "Give them to a client": ("install", "serve", "bundle"),
-    "Long jobs and teams": ("jobs", "worker", "token"),
+    "Write tools": {
+        "new": "authoring",
+        "call": "call",
+        "list": "listing",
+        "check": "authoring",
+        "migrate": "authoring",
+    },
+    "Give them to a client": {"install": "install", "serve": "serve", "bundle": "install"},
+    "Long jobs and teams": {"jobs": "call", "worker": "serve", "token": "token"},
 }
-COMMANDS = [name for names in _BY_HEADING.values() for name in names]
+COMMANDS = {name: module for commands in _BY_HEADING.values() for name, module in commands.items()}
 
 
 class _LazyGroup(click.Group):
     """Imports only the command that is asked for, so that `serve` starts quickly."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return COMMANDS
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return _imported(cmd_name) if cmd_name in COMMANDS else None
@@ -34,7 +46,7 @@ class _LazyGroup(click.Group):
 
 
 def _imported(name: str) -> click.Command:
-    command: click.Command = importlib.import_module(f"mcpsh.cli.{name}_command").command
+    command: click.Command = getattr(importlib.import_module(f"mcpsh.cli.{COMMANDS[name]}"), f"{name}_command")
     return command
 
 
@@ -57,9 +69,7 @@ def main() -> None:
     if sys.getfilesystemencoding() != "utf-8":  # scripts, settings and arguments are UTF-8, whatever the locale
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     if os.getpid() == 1:
-        from mcpsh.cli import init
-
-        init.stay_behind_as_init()
+        stay_behind_as_init()
     gc.disable()  # while importing, which makes no garbage; `running.run` turns it on again
     _fill_closed_descriptors()
     try:
@@ -74,3 +84,25 @@ def _fill_closed_descriptors() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
+
+
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def stay_behind_as_init() -> None:
+    """Returns in a child. Waiting for any child there would take statuses that others are waiting for."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # process 1 loses a signal that has no handler yet
+    if child := os.fork():
+
+        def pass_on(number: int, _: object) -> None:
+            with suppress(ProcessLookupError):
+                os.kill(child, number)
+
+        for number in _PASSED_ON:
+            signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
+    while child:
+        pid, status = os.wait()
+        if pid == child:
+            code = os.waitstatus_to_exitcode(status)
+            os._exit(code if code >= 0 else 128 - code)

@@ -9,9 +9,8 @@ from typing import Any
 import click
 
 from mcpsh.config import kinds, resolving
-from mcpsh.config.limits import Limits
 from mcpsh.config.resolving import Config
-from mcpsh.config.settings import OPTIONS, Settings, Topic, flag, variable
+from mcpsh.config.settings import OPTIONS, Limits, Settings, Topic, flag, variable
 
 Command = Callable[..., Any]
 

@@ -1,19 +1,32 @@
-"""Talking to a person: colour and progress bars in a terminal, plain lines anywhere else."""
+"""Talking to a person: colour and progress bars in a terminal, plain lines anywhere else.
 
+Shows a result in a terminal, and saves what is not text.
+
+Shows a job in a terminal: its output as it comes, and then only what its result adds.
+"""
+
+import base64
+import itertools
+import mimetypes
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote
 
 import anyio
 import click
 
 from mcpsh.base import jsontext, text
-from mcpsh.base.errors import Location
+from mcpsh.base.errors import Location, McpshError
 from mcpsh.base.jsontext import Json
-from mcpsh.catalogue.repair import repair
-from mcpsh.catalogue.schemas import Schema
-from mcpsh.catalogue.wording import describe, faults_of
+from mcpsh.calls.failures import Failed, Failure
+from mcpsh.schema.messages import describe_schema, faults_of
+from mcpsh.schema.repair import repair
+from mcpsh.schema.validation import Schema
+from mcpsh.server.server import Server
 from mcpsh.transports import stdio
 
 _YES_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False, "": False}
@@ -66,7 +79,7 @@ async def fill_form(params: Json) -> Json:
     content = {}
     for name, field in form.get("properties", {}).items():
         while name not in content:
-            hint = "y/n" if field.get("type") == "boolean" else describe(field)
+            hint = "y/n" if field.get("type") == "boolean" else describe_schema(field)
             default = f" [{jsontext.compact(field['default'])}]" if "default" in field else ""
             click.echo(text.one_line(f"{name} ({hint}){default}: "), nl=False, err=True)
             line = await _read_line()
@@ -95,3 +108,85 @@ async def _read_line() -> str | None:
     if not (line.endswith(b"\n") and os.isatty(0)):
         click.echo(err=True)
     return line.decode(errors="replace").rstrip("\r\n") if line else None
+
+
+def show_result(result: Json, stem: str, folder: Path) -> None:
+    for contents in result.get("contents", ()):
+        _show_block(contents, stem, folder)
+    for message in result.get("messages", ()):
+        click.echo(styled(f"{message['role']}:", bold=True))
+        _show_block(message["content"], stem, folder)
+    for block in result.get("content", ()):
+        _show_block(block, stem, folder)
+
+
+def _show_block(block: Json, stem: str, folder: Path) -> None:
+    if "text" in block:
+        click.echo(block["text"], nl=bool(block["text"]))
+    elif block.get("type") == "resource_link":
+        click.echo(text.one_line(f"{block['name']}: {block['uri']}"))
+    else:
+        remark(f"saved {_save(block.get('resource', block), stem, folder)}")
+
+
+def _save(item: Json, stem: str, folder: Path) -> Path:
+    """Never over another file."""
+    data = item["text"].encode() if "text" in item else base64.b64decode(item.get("blob") or item.get("data", ""))
+    name = Path(
+        re.sub(r"[^\w.-]", "_", unquote(item.get("uri", "").rpartition("/")[2]))[-100:].lstrip(".") or stem[:100]
+    )
+    suffix = name.suffix or mimetypes.guess_extension(item["mimeType"]) or ""
+    paths = (folder / f"{name.stem}{f'-{number}' if number > 1 else ''}{suffix}" for number in itertools.count(1))
+    path = next(path for path in paths if not (path.exists() or path.is_symlink()))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            file.write(data)
+    except OSError as error:
+        raise McpshError(f"cannot save {path}: {error.strerror}", "Choose another folder with --save.") from None
+    return path
+
+
+_SAME_START = 200  # characters that tell a text which was cut from another
+
+
+class LiveOutput:
+    def __init__(self, is_aside: bool) -> None:
+        """`is_aside` sends it to stderr, which keeps stdout for JSON."""
+        self.job_id: str | None = None
+        self._is_aside = is_aside
+        self._shown = bytearray()
+
+    def begin(self, job_id: str) -> None:
+        self.job_id = job_id
+        remark(f"job {job_id}: it goes on after Ctrl-C; `mcpsh jobs` follows or cancels it", "yellow")
+
+    def show(self, output: bytes) -> None:
+        self._shown += output
+        click.echo(output, nl=False, err=self._is_aside)
+
+    def rest_of(self, result: Json) -> Json:
+        if self._shown and not self._shown.endswith(b"\n"):
+            click.echo(err=self._is_aside)
+        shown = self._shown.decode(errors="replace").rstrip("\n")
+        if not shown or (self._is_aside and not os.path.sameopenfile(1, 2)):
+            return result
+        first, *others = result["content"]
+        said = first.get("text", "")
+        was_cut = len(said) < len(shown) and said[:_SAME_START] == shown[:_SAME_START] and not result["isError"]
+        rest = "" if was_cut else said.removeprefix(shown).lstrip("\n")
+        return result if rest == said else result | {"content": [first | {"text": rest}, *others]}
+
+
+async def explanation(server: Server, job_id: str) -> list[str]:
+    """What only the operator is told of a job that has failed."""
+    try:
+        job = await server.jobs.find(job_id, server.owner)
+        ended = await server.jobs.result(job) if job.outcome else None
+    except Failed:
+        return []
+    if not (ended and isinstance(ended.verdict, Failure)):
+        return []
+    is_shown = ended.verdict.is_plain and any(ended.stderr in message for message in ended.verdict.messages)
+    stderr = ["--- stderr", ended.stderr] if ended.stderr and not is_shown else []
+    return [*stderr, f"--- {ended.outcome}", *filter(None, [text.plain(ended.verdict.detail or "")])]

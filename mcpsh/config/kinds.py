@@ -1,4 +1,7 @@
-"""The kinds of value that a setting can have. Tags write their amounts the same way."""
+"""The kinds of value that a setting can have. Tags write their amounts the same way.
+
+What a caller and a scope may be called.
+"""
 
 import os
 import re
@@ -7,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcpsh.base import text
-from mcpsh.base.errors import Mistake
+from mcpsh.base.errors import ParseError
 
 _SECONDS = {
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0),
@@ -27,7 +30,7 @@ _TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromke
 def _amount(words: str, units: Mapping[str, float], what: str, examples: str, least: float) -> float:
     found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) ?(\S*)", words.strip().lower())
     if not found or found[2] not in units or float(found[1]) * units[found[2]] < least:
-        raise Mistake(f"{words!r} is not {what} above zero", f"Write it like {examples}.")
+        raise ParseError(f"{words!r} is not {what} above zero", f"Write it like {examples}.")
     return float(found[1]) * units[found[2]]
 
 
@@ -41,13 +44,13 @@ def parse_size(words: str) -> int:
 
 def parse_count(words: str) -> int:
     if not re.fullmatch("0*[1-9][0-9]{0,8}", words.strip()):
-        raise Mistake(f"{words!r} is not a whole number above zero", "Write it like 1 or 8.")
+        raise ParseError(f"{words!r} is not a whole number above zero", "Write it like 1 or 8.")
     return int(words)
 
 
 def parse_website(words: str) -> str:
     if not re.fullmatch(r"https?://[!-~]+", words):
-        raise Mistake(f"{words!r} is not a web address", "Write it like https://example.com.")
+        raise ParseError(f"{words!r} is not a web address", "Write it like https://example.com.")
     return words
 
 
@@ -56,13 +59,13 @@ def parse_secure_url(words: str) -> str:
     host = r"https://[\w.:\[\]-]+|http://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
     if not re.fullmatch(rf"({host})(/[!$-\[\]-~]*)?", words, re.ASCII):
         fix = "Write it like https://example.com/path. Only localhost may have http://."
-        raise Mistake(f"{text.quoted(words)} is not an https address", fix)
+        raise ParseError(f"{text.quoted(words)} is not an https address", fix)
     return words
 
 
 def _parse_count_or_zero(words: str) -> int:
     if not re.fullmatch(r"\+?[0-9]{1,18}", words.strip()):
-        raise Mistake(f"{words!r} is not a whole number", "Write it like 0 or 100.")
+        raise ParseError(f"{words!r} is not a whole number", "Write it like 0 or 100.")
     return int(words)
 
 
@@ -72,20 +75,20 @@ def _parse_rate(words: str) -> float:
 
 def _parse_switch(words: str) -> bool:
     if words.strip().lower() not in _TRUTH:
-        raise Mistake(f"{words!r} is neither on nor off", "Write true or false.")
+        raise ParseError(f"{words!r} is neither on nor off", "Write true or false.")
     return _TRUTH[words.strip().lower()]
 
 
 def _parse_address(words: str) -> tuple[str, int]:
     found = re.fullmatch(r"(?:(?:\[(.+)\]|([^:]*)):)?([0-9]{1,5})", words)
     if not found or int(found[3]) > 65535:
-        raise Mistake(f"{words!r} is not an address", "Write it like 8000, 127.0.0.1:8000 or [::1]:8000.")
+        raise ParseError(f"{words!r} is not an address", "Write it like 8000, 127.0.0.1:8000 or [::1]:8000.")
     return found[1] or found[2] or "127.0.0.1", int(found[3])
 
 
 def _parse_folder(words: str) -> Path:
     if not os.path.isdir(words):
-        raise Mistake(f"{words!r} is not a folder that exists", "Correct the path, or make the folder.")
+        raise ParseError(f"{words!r} is not a folder that exists", "Correct the path, or make the folder.")
     return Path(words)
 
 
@@ -101,7 +104,7 @@ def as_words(value: object) -> str:
         return f"{value:.9f}".rstrip("0").rstrip(".")  # never with an exponent
     if isinstance(value, str | int | os.PathLike) and "\0" not in str(value):
         return str(value)
-    raise Mistake(f"{text.shorten(repr(value))} is not one word or number", "Give a single value, such as a string.")
+    raise ParseError(f"{text.shorten(repr(value))} is not one word or number", "Give a single value, such as a string.")
 
 
 class Kind(NamedTuple):
@@ -116,7 +119,7 @@ class Kind(NamedTuple):
             values = value if isinstance(value, list | tuple) else [value]
             return tuple(item for each in values for item in self.parse(as_words(each)))
         if isinstance(value, bool) and self is not SWITCH:
-            raise Mistake("it takes a value, not true or false", f"Give it a {self.metavar}, or leave it out.")
+            raise ParseError("it takes a value, not true or false", f"Give it a {self.metavar}, or leave it out.")
         words = as_words(value)
         if folder and (
             self in (FILE, FOLDER) or (self is PROGRAM and "/" in words) or (self is STORE and "://" not in words)
@@ -138,14 +141,14 @@ def _parse_store(words: str) -> Path | str:
     if words.startswith(("postgresql://", "postgres://")):
         return words
     if "://" in words or not words.strip():
-        raise Mistake("that is no store", "Give a folder, or postgresql://USER@HOST:PORT/DATABASE.")
+        raise ParseError("that is no store", "Give a folder, or postgresql://USER@HOST:PORT/DATABASE.")
     return Path(os.path.expanduser(words))
 
 
 def one_of(choices: Collection[str]) -> Kind:
     def parse(words: str) -> str:
         if words.strip().lower() not in choices:
-            raise Mistake(f"{words!r} is not one of its choices", f"Write one of {', '.join(choices)}.")
+            raise ParseError(f"{words!r} is not one of its choices", f"Write one of {', '.join(choices)}.")
         return words.strip().lower()
 
     return Kind("|".join(choices), parse, choices)
@@ -169,3 +172,33 @@ PROGRAM = Kind("PATH", str)
 POLICY = Kind("POLICY", str)
 URL = Kind("URL", parse_secure_url)
 WORD = Kind("TEXT", str)
+
+
+OWNER = "owner"  # the one caller of stdio, of the shared token and of the commands
+_LONGEST_NAME = 255
+
+
+def check_caller(name: str) -> str:
+    if name == OWNER:
+        raise ParseError(f"the name {OWNER} is that of whoever runs the server", "Choose another.")
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and name == name.strip()):
+        fix = f"Use up to {_LONGEST_NAME} printable characters, with no space at either end."
+        raise ParseError(f"{text.quoted(name)} cannot be the name of a caller", fix)
+    return name
+
+
+def is_scope(word: object) -> bool:
+    """RFC 6749, 3.3, less the comma, which people put between scopes."""
+    return isinstance(word, str) and bool(re.fullmatch(r"[!#-+\--\[\]-~]+", word))
+
+
+def parse_scopes(words: str) -> tuple[str, ...]:
+    scopes = tuple(words.replace(",", " ").split())
+    if not scopes:
+        raise ParseError("no scope is named", "Give one, such as db:write.")
+    for scope in scopes:
+        if not is_scope(scope) or "'" in scope:
+            raise ParseError(f"{text.quoted(scope)} cannot be a scope", "Use ASCII with no quotes, as in db:write.")
+        if "*" in scope:
+            raise ParseError(f"{text.quoted(scope)} is no scope, as there are no wildcards", "Name each one.")
+    return scopes

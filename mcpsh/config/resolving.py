@@ -1,22 +1,190 @@
-"""Settles a server's configuration. A flag or a keyword beats MCPSH_*, which beats the .toml file."""
+"""Reads a file of NAME=VALUE lines.
 
+Reads a .toml file that describes a server: its identity, its settings and its scripts.
+
+Settles a server's configuration. A flag or a keyword beats MCPSH_*, which beats the .toml file.
+"""
+
+import io
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcpsh.base import text
-from mcpsh.base.errors import McpshError, Mistake
-from mcpsh.config import env_file, toml_file
+from mcpsh.base.errors import Diagnostic, Location, McpshError, ParseError, ScriptError
+from mcpsh.config import kinds
 from mcpsh.config.settings import OPTIONS, SECRETS, Settings, flag, variable
-from mcpsh.config.toml_file import Script, ServerFile
+
+
+def read_env_file(file: Path) -> dict[str, str]:
+    from dotenv.parser import parse_stream  # dotenv_values would only log a line that it cannot read
+
+    values = {}
+    for binding in parse_stream(io.StringIO(text.read_text(file, "the env file"))):
+        written = binding.original.string
+        if (
+            binding.error
+            or (binding.key and (binding.value is None or not binding.key.isidentifier()))
+            or "\0" in written
+        ):
+            line = binding.original.line + written[: len(written) - len(written.lstrip())].count("\n")
+            fix = "Write NAME=VALUE, and close any quote."  # the line itself may hold a secret
+            raise ScriptError(Diagnostic(Location(file, line), "this line of the env file cannot be read", fix))
+        if binding.key and binding.value is not None:
+            values[binding.key] = binding.value
+    return values
+
+
+_IDENTITY_KEYS = ("name", "version", "instructions", "title", "website")
+_TOP_KEYS = (*_IDENTITY_KEYS, "scripts", *OPTIONS)
+_SCRIPT_KEYS = ("path", "prefix", "env", "sandbox")
+_SCRIPTS_TABLE = r"\s*\[\[\s*scripts\s*\]\]"
+_SCRIPTS_FIX = 'For each script, write a line [[scripts]] and under it path = "FILE".'
+
+
+class ScriptConfig(NamedTuple):
+    """One script of a server."""
+
+    path: Path
+    prefix: str = ""  # for the names of all that it serves
+    env: Mapping[str, str] = {}
+    sandbox: str | None = None
+
+
+class ServerFile(NamedTuple):
+    scripts: list[ScriptConfig]
+    identity: dict[str, str]  # the name, the version and the like, as far as it gives them
+    settings: dict[str, Any]
+
+
+def read_toml(file: Path) -> ServerFile:
+    """Raises ScriptError, with every problem at once."""
+    import tomllib
+
+    content = text.read_text(file, "the config file")
+    try:
+        document = tomllib.loads(content)
+        repr(document)  # fails here, and not in a message, for a hex number of thousands of digits
+    except (ValueError, RecursionError) as error:
+        line = re.search(r"at line (\d+)", str(error))
+        where = Location(file, int(line[1]) if line else content.rstrip().count("\n") + 1)
+        fix = 'Correct it there. Text goes in straight quotes, as in timeout = "30s", and a key is given once.'
+        raise ScriptError(Diagnostic(where, f"the config file is not valid TOML: {error}", fix)) from None
+    return _TomlReader(file, content).read(document)
+
+
+class _TomlReader:
+    def __init__(self, file: Path, content: str) -> None:
+        self._file = file
+        self._folder = file.resolve().parent
+        self._lines = content.split("\n")
+        self._diagnostics: list[Diagnostic] = []
+
+    def read(self, document: dict[str, Any]) -> ServerFile:
+        found = ServerFile([], {}, {})
+        seen = set()
+        for key, value in document.items():
+            with self._blame(key, 0):
+                name = _known(key, _TOP_KEYS)
+                if name in seen:
+                    raise ParseError("it is given twice", "Keep one.")
+                seen.add(name)
+                if name == "scripts":
+                    found.scripts.extend(self._scripts(value))
+                elif name in _IDENTITY_KEYS:
+                    found.identity[name] = kinds.parse_website(_text(value)) if name == "website" else _text(value)
+                else:
+                    found.settings[name] = OPTIONS[name].kind.read(value, self._folder)
+        if not (found.scripts or self._diagnostics):
+            self._diagnostics.append(Diagnostic(Location(self._file), "the config file names no script", _SCRIPTS_FIX))
+        if self._diagnostics:
+            raise ScriptError(*sorted(self._diagnostics))
+        return found
+
+    def _scripts(self, tables: object) -> Iterator[ScriptConfig]:
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise ParseError("it is not a list of tables", _SCRIPTS_FIX)
+        starts = [number for number, line in enumerate(self._lines) if re.match(_SCRIPTS_TABLE, line)]
+        for index, table in enumerate(tables):
+            start, fields, diagnostics = starts[index] if index < len(starts) else 0, {}, len(self._diagnostics)
+            for key, value in table.items():
+                with self._blame(key, start):
+                    if key.replace("-", "_") in _TOP_KEYS and key not in _SCRIPT_KEYS:
+                        raise ParseError("it is a key of the whole server", "Move it above the first [[scripts]].")
+                    fields[key] = self._script_field(_known(key, _SCRIPT_KEYS), value)
+            if "path" in fields:
+                yield ScriptConfig(**fields)
+            elif len(self._diagnostics) == diagnostics:
+                self._diagnostics.append(
+                    Diagnostic(Location(self._file, start + 1), "this script has no path", _SCRIPTS_FIX)
+                )
+
+    def _script_field(self, key: str, value: object) -> Any:
+        if key == "env":
+            return _environment(value)
+        if key == "sandbox":
+            return kinds.POLICY.read(value, self._folder)
+        if key == "prefix":
+            if not re.fullmatch(r"[A-Za-z0-9_.-]*", _text(value)):
+                raise ParseError(f"{value!r} cannot start a tool's name", "Use letters, digits, _ and -, as in db_.")
+            return value
+        path: Path = kinds.FILE.read(value, self._folder)
+        if not os.path.isfile(path):
+            raise ParseError(f"there is no script {path}", "Correct the path. It is relative to this file.")
+        if is_toml(path):
+            raise ParseError("a config file cannot hold another", "List that file's scripts here.")
+        return path
+
+    @contextmanager
+    def _blame(self, key: str, start: int) -> Iterator[None]:
+        """tomllib keeps no positions, so look for the key from the line where its table starts."""
+        try:
+            yield
+        except ParseError as parse_error:
+            written = re.compile(rf"""(?:^[\s\[]*(?:scripts\.)?|[{{,]\s*)["']?{re.escape(key)}["']?\s*[=.\]]""")
+            line = next((n for n in range(start, len(self._lines)) if written.search(self._lines[n])), -1) + 1
+            cause = f"{text.shorten(key)}: {parse_error.cause}"
+            self._diagnostics.append(Diagnostic(Location(self._file, line), cause, parse_error.fix))
+
+
+def is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
+
+
+def _known(key: str, names: Collection[str]) -> str:
+    if key.replace("-", "_") not in names:
+        keys = [name.replace("_", "-") for name in names]
+        raise ParseError("there is no such key", f"The nearest is {text.nearest(key, keys, 0)}.")
+    return key.replace("-", "_")
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ParseError(f"{text.shorten(repr(value))} is not text", "Put it in quotes.")
+    return value
+
+
+def _environment(table: object) -> dict[str, str]:
+    if not isinstance(table, dict):
+        raise ParseError("it is not a table", 'Write it like env = { PGHOST = "db1" }.')
+    for name, value in table.items():
+        if not (name.isascii() and name.isidentifier()) or name.startswith("MCPSH_"):
+            fix = "Use letters, digits and underscores. Give mcpsh's own settings as keys, at the top."
+            raise ParseError(f"{text.quoted(name)} cannot be the name of a script's variable", fix)
+        if not isinstance(value, str | int) or "\0" in str(value):  # 1.10 would arrive as 1.1
+            raise ParseError(f"the value of {name} is not plain text", "Put it in quotes.")  # it may be a secret
+    return {name: kinds.as_words(value) for name, value in table.items()}
+
 
 _SHORTEST_KEY = 16
 _BY_LETTERS = {name.replace("_", "").upper(): name for name in (*OPTIONS, *SECRETS)}
 
 
 class Config(NamedTuple):
-    scripts: Sequence[Script]
+    scripts: Sequence[ScriptConfig]
     settings: Settings
     cwd: Path
     environment: Mapping[str, str]  # what scripts inherit, before their own `env`
@@ -37,7 +205,7 @@ class Config(NamedTuple):
         state = self.environment.get("XDG_STATE_HOME", "")
         return (Path(state) if os.path.isabs(state) else Path.home() / ".local/state") / "mcpsh"
 
-    def environment_of(self, script: Script) -> dict[str, str]:
+    def environment_of(self, script: ScriptConfig) -> dict[str, str]:
         return {**self.environment, **script.env, "PWD": str(self.cwd)}
 
 
@@ -53,14 +221,14 @@ def resolve(
 
     `also` names the settings for serving that count all the same. Raises McpshError.
     """
-    file = next(filter(toml_file.is_toml, paths), None)
+    file = next(filter(is_toml, paths), None)
     if file and len(paths) > 1:
         raise McpshError(f"{file} must stand alone", "List all the scripts in it, each under [[scripts]].")
-    described = toml_file.read(file) if file else ServerFile([Script(path) for path in paths], {}, {})
+    described = read_toml(file) if file else ServerFile([ScriptConfig(path) for path in paths], {}, {})
     chosen = {name: _read(name, value, spell(name)) for name, value in given.items()}
     named_file = chosen.get("env_file") or environ.get(variable("env_file")) or described.settings.get("env_file")
     if named_file:
-        environ = {**environ, **{k: v for k, v in env_file.read(Path(named_file)).items() if not environ.get(k)}}
+        environ = {**environ, **{k: v for k, v in read_env_file(Path(named_file)).items() if not environ.get(k)}}
     variables, warnings = _our_variables(environ)
     values: dict[str, Any] = {}
     for name, option in OPTIONS.items():
@@ -98,8 +266,8 @@ def _read(name: str, value: object, place: str) -> Any:
         raise McpshError(f"{place}: there is no such setting", f"The nearest is {text.nearest(name, OPTIONS, 0)}.")
     try:
         return OPTIONS[name].kind.read(value)
-    except Mistake as mistake:
-        raise McpshError(f"{place}: {mistake.cause}", mistake.fix) from None
+    except ParseError as parse_error:
+        raise McpshError(f"{place}: {parse_error.cause}", parse_error.fix) from None
 
 
 def _our_variables(environ: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:

@@ -1,4 +1,6 @@
-"""Every setting, its default and its help, once.
+"""The limits of a call, which both tags and settings can state.
+
+Every setting, its default and its help, once.
 
 A field `max_output` is the flag --max-output, the variable MCPSH_MAX_OUTPUT, the key max-output of a .toml file
 and the keyword max_output of the Python API.
@@ -11,7 +13,30 @@ from typing import Annotated, NamedTuple, get_type_hints
 from mcpsh.base import log
 from mcpsh.config import kinds
 from mcpsh.config.kinds import Kind, list_of, one_of
-from mcpsh.config.limits import STDERR_MODES, StatedLimits
+
+STDERR_MODES = ("hide", "tail", "merge")  # strictest first
+JOB_SECONDS = 3600.0  # the timeout of a @background tool, where nobody states one
+
+
+class Limits(NamedTuple):
+    """The limits in force. The defaults hold where nobody states one."""
+
+    timeout: float = 60.0
+    max_output: int = 2**20
+    concurrency: int = 32
+    stderr: str = "tail"
+
+
+class StatedLimits(NamedTuple):
+    """What one place says of them: a function's tags, a header or the settings. None leaves it to another."""
+
+    timeout: float | None = None
+    max_output: int | None = None
+    concurrency: int | None = None
+    stderr: str | None = None
+
+    def over(self, defaults: Limits) -> Limits:
+        return Limits._make(stated or default for stated, default in zip(self, defaults, strict=True))
 
 
 class Topic(enum.Enum):

@@ -1,9 +1,16 @@
-"""The store of several machines. procrastinate's queue only wakes a worker: the job's record says what may run."""
+"""The store of several machines. procrastinate's queue only wakes a worker: the job's record says what may run.
 
+On several machines, workers take jobs from Postgres. A worker's proof of life is its reports.
+"""
+
+import hashlib
+import json
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import procrastinate
@@ -11,9 +18,15 @@ import psycopg
 from procrastinate.exceptions import AlreadyEnqueued, ProcrastinateException
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from mcpsh.jobs import database
+from mcpsh.base.jsontext import Json
+from mcpsh.calls.loaded import LoadedScript
+from mcpsh.config.resolving import ScriptConfig
+from mcpsh.jobs import database, record
 from mcpsh.jobs.database import Database, Run, StoreError, Unconfirmed
 from mcpsh.jobs.record import Job
+from mcpsh.jobs.store import Store
+from mcpsh.script import syntax
+from mcpsh.script.specs import ToolSpec
 
 TASK = "mcpsh.run"
 
@@ -105,3 +118,73 @@ class Postgres(Database):
 
     def _has_table(self, name: str) -> bool:
         return bool(self._run("SELECT to_regclass(?)", name)[0][0])
+
+
+SILENT_SECONDS = 30.0  # after which a worker is given up
+_RECONNECT_SECONDS = 10.0  # for a worker to report, once the database can be reached again
+
+
+class Workers:
+    def __init__(self, url: str) -> None:
+        self.database = Postgres(url)
+        self.store = Store(self.database, self.database.wake_a_worker)
+
+    @staticmethod
+    def script_name(served: ScriptConfig, script: LoadedScript) -> str:
+        """Its path may differ from one machine to the next."""
+        return json.dumps([script.spec.header.name, served.prefix])
+
+    @staticmethod
+    def version(served: ScriptConfig, script: LoadedScript, entry: ToolSpec) -> str:
+        """Of the function, those that it names, and its schemas. Of the whole script, if it cannot be parsed."""
+        functions = _functions("\n".join(line for source in script.sources.values() for line in source.lines))
+        names = [entry.function] if entry.function in functions else []
+        for name in names:  # which grows as it goes
+            names += [
+                word
+                for word in dict.fromkeys(re.findall(r"[\w:.-]+", functions[name]))
+                if word in functions and word not in names
+            ]
+        code = [*map(functions.get, names), *script.sandbox_terms] if names else script.fingerprint
+        schemas = entry.input.written, entry.output and entry.output.written
+        return hashlib.sha256(
+            json.dumps([Workers.script_name(served, script), entry.name, code, schemas]).encode()
+        ).hexdigest()[:32]
+
+    def submit(self, job: Job, request: Json, most_unfinished: int) -> Job:
+        """Raises Unconfirmed if there is no telling whether it was stored."""
+        try:
+            return self.store.add(job, request, most_unfinished)
+        except Unconfirmed as error:
+            try:  # as a writer, which waits for that transaction to end
+                stored = self.store.change(job.id, lambda same: same)
+            except StoreError:
+                raise error from None
+            return stored or self.store.add(job, request, most_unfinished)
+
+    def settled(self, job: Job) -> Job:
+        """As it is, unless its worker has gone silent or none ever came."""
+        if job.is_final:
+            return job
+        with self.database.transaction(writes=False) as run:
+            silence = self.database.now(run) - job.updated
+            uptime = self.database.uptime(run)
+        # Nobody could report to a database that was down.
+        could_report = uptime > SILENT_SECONDS and self.database.seconds_since_an_outage() > _RECONNECT_SECONDS
+        if not (could_report and silence > SILENT_SECONDS if job.holder else silence > job.ttl):
+            return job
+
+        def abandon(now: Job) -> Job:
+            return record.abandoned(bool(now.holder), now) if now.updated == job.updated else now
+
+        return self.store.change(job.id, abandon) or job
+
+
+@lru_cache(4)
+def _functions(code: str) -> dict[str, str]:
+    tree = syntax.parse(code)
+    functions: dict[str, str] = {}
+    for node in () if tree.has_error else syntax.find(tree, "function_definition"):
+        if name := syntax.text_of(node.child_by_field_name("name")):
+            functions[name] = functions.get(name, "") + syntax.text_of(node)
+    return functions

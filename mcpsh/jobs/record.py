@@ -6,12 +6,16 @@
 
 A final state never changes, and only the holder of a job may report on it. So a runner that was frozen, and has been
 given up, can do no harm when it comes back.
+
+A job's state in words, for a model or a person.
 """
 
 import enum
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from mcpsh.base import text
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.classify import Success
 from mcpsh.calls.failures import Failure
@@ -122,3 +126,42 @@ class Ended(NamedTuple):
         kind, fields = (Failure, stored["failure"]) if "failure" in stored else (Success, stored["success"])
         verdict = kind(**{name: value for name, value in fields.items() if name in kind._fields})
         return cls(verdict, stored["status"], stored["stderr"])
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def status_of(job: Job) -> str:
+    if job.state == State.COMPLETED:
+        return "succeeded" if job.outcome == "ok" else f"failed: {job.outcome}"
+    if job.state == State.RUNNING and job.is_cancelling:
+        return "being cancelled"
+    if job.state == State.RUNNING and job.progress:
+        amount = " of ".join(f"{job.progress[key]:g}" for key in ("done", "total") if key in job.progress)
+        said = ": " + text.shorten(job.progress["message"], 200) if "message" in job.progress else ""
+        return f"running ({amount}{said})"
+    return {
+        State.QUEUED: "waiting for its turn, or for a worker that has this version of the tool",
+        State.RUNNING: "running",
+        State.ASKING: "waiting for the user's answer",
+        State.CANCELLED: "cancelled",
+        State.LOST: "lost; its outcome is unknown" if job.holder else "lost before it started",
+    }[State(job.state)]
+
+
+def line_of(job: Job) -> list[str]:
+    return [job.id, job.tool, timestamp(job.created), status_of(job)]
+
+
+def without_a_result(job: Job) -> Failure:
+    """For one that was cancelled or lost."""
+    subject = f"The job {job.id} of {job.tool}"
+    if job.state == State.CANCELLED:
+        done = "Its work may be partly done." if job.holder else "It had not started."
+        return Failure("job_cancelled", (f"{subject} was cancelled. {done} Start it again only if the user asks.",))
+    if not job.holder:
+        return Failure("job_lost", (f"{subject} never started, because nothing was left to run it. Call it again.",))
+    advice = "It is safe to call it again." if job.is_idempotent else "Check its state before you call it again."
+    message = f"{subject} lost the process that was running it, so its outcome is unknown. {advice}"
+    return Failure("job_lost", (message,), unsafe_to_repeat=not job.is_idempotent)

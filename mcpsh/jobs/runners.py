@@ -19,18 +19,17 @@ from typing import NamedTuple
 
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.loaded import LoadedScript
-from mcpsh.catalogue.entries import Entry
-from mcpsh.config.resolving import Config, for_scripts
-from mcpsh.config.toml_file import Script
+from mcpsh.config.resolving import Config, ScriptConfig, for_scripts
 from mcpsh.jobs import record
+from mcpsh.jobs.database import Sqlite
 from mcpsh.jobs.record import Job
-from mcpsh.jobs.sqlite import Sqlite
 from mcpsh.jobs.store import Store
+from mcpsh.script.specs import ToolSpec
 
 _RUNNER = "mcpsh.server.job_runner"
 
 
-class Orders(NamedTuple):
+class WorkerConfig(NamedTuple):
     """What a runner is told, through a pipe, as it holds secrets."""
 
     config: Config  # with the one script
@@ -39,20 +38,20 @@ class Orders(NamedTuple):
 
 
 class Runners:
-    def __init__(self, folder: Path, known: Callable[[], Mapping[str, Orders]]) -> None:
+    def __init__(self, folder: Path, known: Callable[[], Mapping[str, WorkerConfig]]) -> None:
         """`known` gives the orders for each version that this process can start."""
         self._database = Sqlite(folder)
         self.store = Store(self._database)
         self._known = known
 
     @staticmethod
-    def script_name(served: Script, script: LoadedScript) -> str:
+    def script_name(served: ScriptConfig, script: LoadedScript) -> str:
         return json.dumps([str(script.path), served.prefix])
 
     @staticmethod
-    def version(served: Script, script: LoadedScript, entry: Entry) -> str:
+    def version(served: ScriptConfig, script: LoadedScript, entry: ToolSpec) -> str:
         """A runner inherits its server's directory and settings, so those are part of what is run."""
-        secret = {env.name for env in script.catalogue.env_of(entry) if env.may_be_secret}
+        secret = {env.name for env in script.spec.env_of(entry) if env.may_be_secret}
         values = {name: value for name, value in script.settings_of(entry).items() if name not in secret}
         return hashlib.sha256(
             json.dumps([script.fingerprint, served.prefix, str(script.cwd), values]).encode()

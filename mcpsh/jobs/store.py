@@ -1,4 +1,6 @@
-"""Keeps job records and their texts, in the same SQL for both databases.
+"""The store's long values: requests, results and output. Each is a row of its own, and its chunks.
+
+Keeps job records and their texts, in the same SQL for both databases.
 
 The methods block. `Store.run` calls them one at a time in a thread, so a store that is stuck holds up nothing else.
 """
@@ -8,16 +10,92 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import anyio
 from anyio import to_thread
 
 from mcpsh.base.jsontext import Json
-from mcpsh.config.names import OWNER
-from mcpsh.jobs import texts
+from mcpsh.calls.paging import Expired, Readable
+from mcpsh.config.kinds import OWNER
 from mcpsh.jobs.database import Database, Run, StoreError
 from mcpsh.jobs.record import Ended, Job, State
+
+_CHUNK_BYTES = 2**18
+_COPIED_AT_ONCE = 2**22  # in one transaction, for which other writers wait
+
+
+def begin_text(run: Run, id: str, caller: str, job: str | None = None, is_output: bool = False) -> str:
+    run("INSERT INTO mcpsh_texts VALUES (?, ?, ?, ?, 0, 1, NULL)", id, job, caller, int(is_output))
+    return id
+
+
+def append_text(run: Run, id: str, data: bytes) -> None:
+    for (size,) in run("SELECT size FROM mcpsh_texts WHERE id = ?", id) if data else ():
+        for start in range(0, len(data), _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            run("INSERT INTO mcpsh_chunks VALUES (?, ?, ?)", id, size + start + len(chunk), chunk)
+        run("UPDATE mcpsh_texts SET size = ? WHERE id = ?", size + len(data), id)
+
+
+def read_text(run: Run, id: str, offset: int, size: int) -> bytes:
+    query = "SELECT stop, data FROM mcpsh_chunks WHERE text = ? AND stop > ? AND stop < ? ORDER BY stop"
+    chunks = run(query, id, offset, offset + size + _CHUNK_BYTES)
+    skip = offset - (chunks[0][0] - len(chunks[0][1])) if chunks else 0
+    return b"".join(data for _, data in chunks)[skip : skip + size]
+
+
+def make_room(run: Run, now: float, most_bytes: int) -> bool:
+    """The output of what has finished goes first, oldest first. A result stays until it expires."""
+    run("DELETE FROM mcpsh_texts WHERE expires < ?", now)
+    excess = run("SELECT coalesce(sum(size), 0) FROM mcpsh_texts")[0][0] - most_bytes
+    spare = "SELECT id, size FROM mcpsh_texts WHERE is_output = 1 AND expires IS NOT NULL ORDER BY expires"
+    for id, size in run(spare) if excess > 0 else ():
+        run("DELETE FROM mcpsh_texts WHERE id = ?", id)
+        if (excess := excess - size) <= 0:
+            break
+    return bool(excess <= 0)
+
+
+def share_output(database: Database, output: Readable, caller: str, ttl: float, most_bytes: int) -> None:
+    """Copy output from this process's spool, so that any other can page through it."""
+    with database.transaction(writes=True) as run:
+        now = database.now(run)
+        run("DELETE FROM mcpsh_texts WHERE id = ?", output.id)  # from a try that failed halfway
+        if not make_room(run, now, most_bytes - output.size):
+            return
+        begin_text(run, output.id, caller, is_output=True)
+        run("UPDATE mcpsh_texts SET expires = ?, is_whole = 0 WHERE id = ?", now + ttl, output.id)
+    for start in range(0, output.size, _COPIED_AT_ONCE):
+        with database.transaction(writes=True) as run:
+            append_text(run, output.id, output.read(start, _COPIED_AT_ONCE))
+            if start + _COPIED_AT_ONCE >= output.size:
+                run("UPDATE mcpsh_texts SET is_whole = ? WHERE id = ?", int(output.is_whole), output.id)
+
+
+class StoredOutput(NamedTuple):
+    database: Database
+    id: str
+    size: int
+    is_whole: bool
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self.database.transaction(writes=False) as run:
+            data = read_text(run, self.id, offset, size)
+        if not data and offset < self.size:
+            raise Expired
+        return data
+
+
+def find_output(database: Database, id: str, caller: str) -> StoredOutput:
+    """Raises Expired."""
+    query = """SELECT size, is_whole FROM mcpsh_texts
+        WHERE id = ? AND caller = ? AND is_output = 1 AND (expires IS NULL OR expires >= ?)"""
+    with database.transaction(writes=False) as run:
+        for size, is_whole in run(query, id, caller, database.now(run)):
+            return StoredOutput(database, id, size, bool(is_whole))
+    raise Expired
+
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,15 +129,15 @@ class Store:
             unfinished = _unfinished(run, [job.script])
             if len(unfinished) >= _room_for(job.caller, unfinished, most_unfinished):
                 raise NoRoom(f"{len(unfinished)} jobs are already running or waiting")
-            if not texts.make_room(run, now, MOST_BYTES - len(data)) or kept >= MOST_JOBS_KEPT:
+            if not make_room(run, now, MOST_BYTES - len(data)) or kept >= MOST_JOBS_KEPT:
                 raise NoRoom("the store of jobs is full")
             job = job._replace(created=now, updated=now, turn=_next_turn(job, unfinished))
             values = job.id, job.script, job.caller, job.state, now, json.dumps(job._asdict())
             run(
                 "INSERT INTO mcpsh_jobs (id, script, caller, state, created, record) VALUES (?, ?, ?, ?, ?, ?)", *values
             )
-            texts.append(run, texts.begin(run, f"{job.id}.request", job.caller, job.id), data)
-            texts.begin(run, job.id, job.caller, job.id, is_output=True)
+            append_text(run, begin_text(run, f"{job.id}.request", job.caller, job.id), data)
+            begin_text(run, job.id, job.caller, job.id, is_output=True)
             self._on_queued(job)
         return job
 
@@ -84,7 +162,7 @@ class Store:
     def document(self, id: str, name: str) -> Json | None:
         """A job's `request` or its `result`."""
         with self.database.transaction(writes=False) as run:
-            data = texts.read(run, f"{id}.{name}", 0, MOST_BYTES)
+            data = read_text(run, f"{id}.{name}", 0, MOST_BYTES)
         document: Json | None = json.loads(data) if data else None
         return document
 
@@ -105,8 +183,8 @@ class Store:
             if not job or job.is_final or (changed := change(job)) is job:
                 return job
             if ended and changed.state == State.COMPLETED:
-                result = texts.begin(run, f"{id}.result", job.caller, id)
-                texts.append(run, result, json.dumps(ended.to_json()).encode())
+                result = begin_text(run, f"{id}.result", job.caller, id)
+                append_text(run, result, json.dumps(ended.to_json()).encode())
             return self._write(run, job, changed)
 
     def report(self, id: str, holder: str, progress: Json | None, offset: int, output: bytes) -> Job | None:
@@ -115,7 +193,7 @@ class Store:
             job = _find(run, id)
             if not job or not job.is_held_by(holder):
                 return job
-            texts.append(run, id, output[job.output_size - offset :])
+            append_text(run, id, output[job.output_size - offset :])
             size = max(job.output_size, offset + len(output))
             return self._write(run, job, job._replace(progress=progress, output_size=size))
 

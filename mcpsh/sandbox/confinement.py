@@ -1,29 +1,135 @@
-"""One script's sandbox, from what was declared to the command that starts its shell."""
+"""The proxy through which a confined script reaches the hosts that it may. It runs in the host's process.
+
+Guesses from a program's last words what the sandbox denied it. The kernel itself says only "no".
+
+One script's sandbox, from what was declared to the command that starts its shell.
+"""
 
 import marshal
 import os
 import re
+import shutil
 import stat
 import sys
+import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 
 from mcpsh.base import text
-from mcpsh.base.errors import Location, Mistake, Problem, ScriptError
-from mcpsh.catalogue import params
-from mcpsh.catalogue.entries import Catalogue
-from mcpsh.config.resolving import Config
-from mcpsh.config.toml_file import Script
-from mcpsh.sandbox import defaults, denials, launcher, policy, protected, seatbelt, seccomp, support
-from mcpsh.sandbox.links import Resolver, open_plainly
-from mcpsh.sandbox.policy import Policy, covers, outermost, real
-from mcpsh.sandbox.proxy import Proxy
-from mcpsh.script import reading
-from mcpsh.script.comments import SourceFile
-from mcpsh.script.draft import Tag
-from mcpsh.shell.launching import RUNTIME_FILES
+from mcpsh.base.errors import Diagnostic, Location, ParseError, ScriptError
+from mcpsh.config.resolving import Config, ScriptConfig
+from mcpsh.sandbox import kernel, launcher, paths, policy
+from mcpsh.sandbox.paths import Resolver, open_plainly
+from mcpsh.sandbox.policy import Policy, covers, outermost, real, word
+from mcpsh.schema import params
+from mcpsh.script import reader
+from mcpsh.script.scanner import SourceFile
+from mcpsh.script.specs import ScriptSpec
+from mcpsh.script.tags import Tag
+from mcpsh.shell.launch import RUNTIME_FILES
+
+_nono = cache(launcher.load_nono)
+
+
+class Proxy:
+    def __init__(self, nono_file: Path, hosts: Iterable[str]) -> None:
+        """This blocks."""
+        nono = _nono(str(nono_file))
+        try:
+            self._handle = nono.start_proxy(nono.ProxyConfig(allowed_hosts=sorted(hosts)))
+        except RuntimeError as error:
+            raise OSError(f"the sandbox's proxy did not start: {error}") from None
+        self.port: int = self._handle.port
+        # Without NO_PROXY, as loopback too can be reached only through it.
+        self.environment: dict[str, str] = {
+            name: value for name, value in self._handle.env_vars().items() if "NO_PROXY" not in name.upper()
+        }
+        self._refused: deque[tuple[int, str]] = deque(maxlen=100)
+
+    def refused_since(self, seconds: float) -> list[str]:
+        for event in self._handle.drain_audit_events():
+            if event["denial_category"] == "host_denied":
+                self._refused.append((event["timestamp_unix_ms"], event["target"]))
+        return [host for at, host in self._refused if at >= int(seconds * 1000)]
+
+    def close(self) -> None:
+        self._handle.shutdown()
+
+
+_FILE_DENIED = re.compile(r"permission denied|unable to open database", re.IGNORECASE)
+_WRITING = re.compile(r"\b(?:creat|touch|writ|truncat)", re.IGNORECASE)
+_REMOVING = re.compile(r"\b(?:remove|move|rename|unlink)\b")
+_QUOTED = re.compile("(?<!\\w)['\"\u2018`]([^'\"\u2019]+)['\"\u2019]")
+_BEFORE_THE_CAUSE = re.compile(r"(?:^|: )((?:(?!: ).)+?)(?:: Cannot \w+)?(?:: | \()Permission denied")
+_ONLY_READS = re.compile(r"(?:cat|diff|du|find|grep|head|jq|ls|tail|wc): ")
+_HOST = re.compile(r"(?:not resolve host|unable to resolve host address|EAI_AGAIN):? \W?([\w.-]+)")
+_PORT = re.compile(r"(?:[Ff]ailed to connect to \S+ port |/dev/tcp/[^/\s]+/|connect E(?:PERM|ACCES) \S+:)(\d{1,5})\b")
+_SOCKET = re.compile(r"socket.*(?:not permitted|Permission denied)|Temporary failure in name resolution")
+_NO_SETTINGS = ("HOME", "PATH", "PWD", "MCP_SCRIPT_DIR")
+_LINES, _LINE_LENGTH = 40, 1000
+
+
+def keys_that_would_allow(
+    said: str, policy: Policy, cwd: Path, may_read: Callable[[Path], bool], environment: Mapping[str, str]
+) -> Iterator[str]:
+    """Those that would allow what was denied. Nothing that the policy does allow is blamed on it."""
+    if kernel.is_macos():  # Seatbelt's error is EPERM, where Landlock's is EACCES
+        said = said.replace("Operation not permitted", "Permission denied")
+    for line in (line[:_LINE_LENGTH] for line in said.replace("\0", "").split("\n")[-_LINES:]):
+        if host := _HOST.search(line):
+            yield from [] if policy.allows_host(host[1]) else [f"net={host[1]}"]
+        elif port := _PORT.search(line):
+            yield from [] if policy.allows_port(int(port[1])) else [f"net=:{port[1]}"]
+        elif _SOCKET.search(line):
+            missing = ["net=HOST, net=:PORT or net=*"] * (not policy.any_network) + ["unix"] * (not policy.unix)
+            yield from [" or ".join(missing)] if missing else []
+        elif "not a git repository" in line:
+            yield from (word("read", each) for each in _repositories(cwd, environment) if not may_read(each / ".git"))
+        elif _FILE_DENIED.search(line):
+            for file in _files_in(line, cwd):
+                is_program = shutil.which(file.name, path=environment.get("PATH")) == str(file)
+                if is_program and not may_read(real(file)):
+                    yield f"@requires {file.name}"
+                else:
+                    yield from _for_file(real(file), line, policy, may_read)
+
+
+def _repositories(cwd: Path, environment: Mapping[str, str]) -> list[Path]:
+    """git names no file that it cannot read. It has looked where a setting points, or else in the working directory."""
+    named = [cwd / value for name, value in environment.items() if value and name not in _NO_SETTINGS]
+    folders = list(filter(os.path.isdir, named)) or [cwd]
+    return [real(folder) for folder in folders if os.path.exists(folder / ".git")]
+
+
+def _files_in(line: str, cwd: Path) -> list[Path]:
+    if quoted := _QUOTED.findall(line):
+        return [cwd / name for name in (quoted if "cannot move" in line else quoted[-1:])]
+    if not (found := _BEFORE_THE_CAUSE.search(line)):
+        return []
+    words = found[1].split(" ")  # the first few may be the program's own, as in "cannot mkdir a/b"
+    endings = [" ".join(words[start:]) for start in range(len(words))]
+    fitting = (each for each in endings if os.path.lexists(cwd / (os.path.dirname(each) or each)))
+    return [cwd / next(fitting, words[-1])]
+
+
+def _for_file(path: Path, line: str, policy: Policy, may_read: Callable[[Path], bool]) -> Iterator[str]:
+    if covers([*policy.write, Path("/proc")], path):
+        return
+    if not os.path.exists(path) and _ONLY_READS.match(line):
+        yield "read= for the folder that the tool changed to"
+    elif not os.path.exists(path) or _REMOVING.search(line):
+        if path.parent in (real(Path("/tmp")), real(Path(tempfile.gettempdir()))):  # no grant may cover that
+            yield '"$TMPDIR" in place of the temporary folder'
+        elif os.access(path.parent, os.W_OK):
+            yield word("write", path.parent)
+    elif not (_WRITING.search(line) or may_read(path)):
+        if os.access(path, os.R_OK):
+            yield word("read", path)
+    elif os.access(path, os.W_OK):
+        yield word("write", path)
 
 
 class Sandbox:
@@ -33,14 +139,14 @@ class Sandbox:
         self,
         tags: Sequence[Tag],
         entry: SourceFile,
-        script: Script,
+        script: ScriptConfig,
         config: Config,
         inherited: Mapping[str, str],
         bash: str,
     ) -> None:
-        settings = list(reading.settings_anywhere(entry))
+        settings = list(reader.settings_anywhere(entry))
         variables = {**inherited, **{env.name: inherited.get(env.name) or env.default or "" for env in settings}}
-        self.environment = defaults.environment(inherited, [*script.env, *(env.name for env in settings)])
+        self.environment = paths.kept_environment(inherited, [*script.env, *(env.name for env in settings)])
         self._withheld = {name for name, value in inherited.items() if value} - self.environment.keys()
         self._cwd = config.cwd
         self._proxy: Proxy | None = None
@@ -51,14 +157,14 @@ class Sandbox:
         with _blaming(tags[0].where if tags else Location(entry.path)):
             resolve = Resolver()
             both = reduce(Policy.within, (each.resolved(resolve) for each in declared))
-            support.check_kernel(both)
-            self._nono = support.find_nono()
-            files = list(protected.of_server(config, [Path(bash), self._nono.parents[1]]))
+            kernel.check_kernel(both)
+            self._nono = kernel.find_nono()
+            files = list(paths.protected_files(config, [Path(bash), self._nono.parents[1]]))
             own = [_own_folder(entry.path, files), *_roots(entry, variables, config.cwd)]
-            programs = defaults.Programs(variables, config.cwd, both.write, resolve)
-            names = [bash, *(program.name for program in reading.programs_anywhere(entry))]
+            programs = paths.Programs(variables, config.cwd, both.write, resolve)
+            names = [bash, *(program.name for program in reader.programs_anywhere(entry))]
             needed = [path for name in names for path in programs.needs(name)]
-            usual = [*defaults.system(), *map(Path, RUNTIME_FILES), *needed]
+            usual = [*paths.system_paths(), *map(Path, RUNTIME_FILES), *needed]
             write = () if config.settings.read_only else both.write
             self.policy = both._replace(
                 read=outermost([*both.read, *both.write, *_existing(own, resolve)]), write=write
@@ -66,8 +172,8 @@ class Sandbox:
             self._readable = outermost([*self.policy.read, *_existing(usual, resolve)])
             if link := resolve.link_under(both.write):  # it would choose what its next load may touch
                 cause = f"a grant of the sandbox goes through the link {link}, which the script can change"
-                raise Mistake(cause, "Check who made that link. Grant its target by its own path.")
-            protected.check(self._readable, write, files)
+                raise ParseError(cause, "Check who made that link. Grant its target by its own path.")
+            paths.check_grants(self._readable, write, files)
 
     def __str__(self) -> str:
         return " ".join(self.policy.words())
@@ -83,25 +189,25 @@ class Sandbox:
             self._proxy = Proxy(self._nono, allowed.hosts)
             environment |= self._proxy.environment
             ports.append(self._proxy.port)
-        orders = launcher.Orders(
+        orders = launcher.LauncherConfig(
             nono=str(self._nono),
             environment=environment,
             folder=str(own),
             read=[str(path) for path in self._readable if not covers(allowed.write, path)],
-            write=[str(path) for path in (*allowed.write, *_existing(defaults.DEVICES), own)],
+            write=[str(path) for path in (*allowed.write, *_existing(paths.DEVICES), own)],
             ports=None if allowed.any_network else ports,
             unix=allowed.unix,
             signals=allowed.signals,
             seatbelt=[],
         )
-        if support.is_macos():
+        if kernel.is_macos():
             cwd = Resolver()(self._cwd)
             listed = None if cwd == own.parent else cwd  # that would show the folders of other scripts
             proxy_port = self._proxy.port if self._proxy else None
-            orders.seatbelt += seatbelt.rules(allowed, proxy_port, [*allowed.write, own], listed)
+            orders.seatbelt += kernel.seatbelt_rules(allowed, proxy_port, [*allowed.write, own], listed)
             orders.environment["xcrun_db"] = f"{folder}/xcrun_db"  # the cache of Apple's git and python3
         else:
-            orders.seccomp = seccomp.compiled(allowed.unix, bool(orders.ports))
+            orders.seccomp = kernel.seccomp_filter(allowed.unix, bool(orders.ports))
         # In a file, as a command line is public, and a variable such as LD_PRELOAD would act before the sandbox.
         Path(folder, "sandbox").write_bytes(marshal.dumps(vars(orders)))
         for_python = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
@@ -123,29 +229,29 @@ class Sandbox:
         with open_plainly(target) as file:
             return file.read()
 
-    def check_settings(self, catalogue: Catalogue) -> None:
+    def check_settings(self, spec: ScriptSpec) -> None:
         """The environment was chosen before any sourced file was known. A default must not stand in unnoticed."""
-        for env in catalogue.env:
+        for env in spec.env:
             if env.name in self._withheld:
                 cause = f"the sandbox keeps {env.name} from the script, as only a sourced file declares it"
-                raise ScriptError(Problem(env.where, cause, "Move this @env to the header of the entry script."))
+                raise ScriptError(Diagnostic(env.where, cause, "Move this @env to the header of the entry script."))
 
     def refused_hosts(self, since: float) -> list[str]:
         return self._proxy.refused_since(since) if self._proxy else []
 
-    def explain_load(self, problem: Problem) -> Problem:
+    def explain_load(self, diagnostic: Diagnostic) -> Diagnostic:
         """Puts the sandbox's part in it, if it had one."""
-        if failed := re.search(f"{launcher.FAILED}.*", problem.cause):
+        if failed := re.search(f"{launcher.FAILED}.*", diagnostic.cause):
             fix = "Try again. If it stays so, serve the script on a system that docs/sandbox.md lists as tested."
-            return Problem(problem.where, failed[0], fix)
-        why = self.explain(problem.cause.replace("cannot source", "source:"), self._cwd, self.refused_hosts(0))
-        return problem._replace(fix=f"It seems that {why}") if why else problem
+            return Diagnostic(diagnostic.where, failed[0], fix)
+        why = self.explain(diagnostic.cause.replace("cannot source", "source:"), self._cwd, self.refused_hosts(0))
+        return diagnostic._replace(fix=f"It seems that {why}") if why else diagnostic
 
     def explain(self, said: str, cwd: Path, hosts: Iterable[str]) -> str | None:
         """None if the sandbox seems not to be why something failed with these words."""
         keys = [f"net={text.shorten(host, 255)}" for host in hosts]
         allowed = self.policy._replace(write=(*self.policy.write, *self._folder))
-        keys += denials.keys(said, allowed, cwd, self.may_read, self.environment)
+        keys += keys_that_would_allow(said, allowed, cwd, self.may_read, self.environment)
         return f"the sandbox would allow this with {' '.join(list(dict.fromkeys(keys))[:5])}" if keys else None
 
 
@@ -153,11 +259,11 @@ class Sandbox:
 def _blaming(where: Location) -> Iterator[None]:
     try:
         yield
-    except Mistake as mistake:
-        raise ScriptError(mistake.at(where)) from None
+    except ParseError as parse_error:
+        raise ScriptError(parse_error.at(where)) from None
 
 
-def _declared(tags: Sequence[Tag], script: Script, config: Config, variables: Mapping[str, str]) -> list[Policy]:
+def _declared(tags: Sequence[Tag], script: ScriptConfig, config: Config, variables: Mapping[str, str]) -> list[Policy]:
     """The script's policy, and those of the operator. The script's defaults have no say in the operator's."""
     of_tags, of_operator = [], []
     for tag in tags:
@@ -175,7 +281,7 @@ def _existing(paths: Iterable[Path], resolve: Callable[[Path], Path] = real) -> 
     return [resolve(path) for path in paths if os.path.exists(path)]
 
 
-def _own_folder(script: Path, files: Iterable[protected.Protected]) -> Path:
+def _own_folder(script: Path, files: Iterable[paths.Protected]) -> Path:
     """Only the script, if it lies in a folder that is much more than its own."""
     shared = [Path.home(), *(file.path for file in files if file.is_secret and not file.is_whole)]
     return script if any(covers([script.parent], real(folder)) for folder in shared) else script.parent
@@ -183,6 +289,6 @@ def _own_folder(script: Path, files: Iterable[protected.Protected]) -> Path:
 
 def _roots(entry: SourceFile, variables: Mapping[str, str], cwd: Path) -> Iterator[Path]:
     for tag in (tag for block in entry.blocks for tag in block.tags if tag.name == "param"):
-        with suppress(Mistake):  # the load reports a wrong tag, and a call a setting that is missing
+        with suppress(ParseError):  # the load reports a wrong tag, and a call a setting that is missing
             if root := params.parse(tag.text).root:
                 yield cwd / os.path.expanduser(policy.expand(root, variables))

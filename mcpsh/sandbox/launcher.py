@@ -26,7 +26,7 @@ Probes = dict[str, Callable[[], object]]
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class Orders(SimpleNamespace):
+class LauncherConfig(SimpleNamespace):
     nono: str  # the file of its compiled module
     environment: dict[str, str]
     folder: str  # the shell's own
@@ -47,7 +47,7 @@ def load_nono(file: str) -> ModuleType:
     return module
 
 
-def _confine(orders: Orders) -> None:
+def _confine(orders: LauncherConfig) -> None:
     nono = load_nono(orders.nono)
     allowed = nono.CapabilitySet()
     for paths, mode in ((orders.read, nono.AccessMode.READ), (orders.write, nono.AccessMode.READ_WRITE)):
@@ -85,7 +85,7 @@ def _succeed(status: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _probes(orders: Orders) -> Probes:
+def _probes(orders: LauncherConfig) -> Probes:
     """What must fail afterwards. Each is harmless, and is aimed at the host, our folder or a listener of our own."""
     host, folder = os.getppid(), orders.folder
     probes: Probes = {
@@ -154,7 +154,7 @@ def _works(probe: Callable[[], object]) -> bool:
 
 def main(file: str, *command: str) -> None:
     with open(file, "rb") as opened:  # the host has just written it, where no script can reach yet
-        orders = Orders(**marshal.load(opened))
+        orders = LauncherConfig(**marshal.load(opened))
     os.unlink(file)
     try:
         probes = _probes(orders)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mcpsh.base import text
-from mcpsh.base.errors import Mistake
-from mcpsh.catalogue.entries import root_variable
+from mcpsh.base.errors import ParseError
+from mcpsh.schema.params import root_variable
 
 _KEYS = ("read", "write", "net", "unix", "signals")
 _USAGE = "Write read=PATH, write=PATH, net=HOST, net=:PORT, net=*, unix or signals."
@@ -99,7 +99,7 @@ def parse(words: str, variables: Mapping[str, str], cwd: Path) -> Policy:
     try:
         split = shlex.split(re.sub(r"(?m)(?<!\S)#\s.*", "", words))
     except ValueError:
-        raise Mistake("the sandbox has a quote that is not closed", 'Write it like read="my files".') from None
+        raise ParseError("the sandbox has a quote that is not closed", 'Write it like read="my files".') from None
     policy = Policy()
     for each in split:
         policy = policy.plus(_parse_one(each, variables, cwd))
@@ -112,22 +112,22 @@ def _parse_one(written: str, variables: Mapping[str, str], cwd: Path) -> Policy:
         return Policy(unix=written == "unix", signals=written == "signals")
     if key not in _KEYS:
         near = text.nearest(key, _KEYS)
-        raise Mistake(f"the sandbox has no key {text.quoted(key)}", f"The nearest is {near}." if near else _USAGE)
+        raise ParseError(f"the sandbox has no key {text.quoted(key)}", f"The nearest is {near}." if near else _USAGE)
     if not value or "\0" in value or key in ("unix", "signals"):
-        raise Mistake(f"the sandbox cannot read {text.quoted(written)}", _USAGE)
+        raise ParseError(f"the sandbox cannot read {text.quoted(written)}", _USAGE)
     if key == "net":
         return _network(expand(value, variables).lower())
     path = cwd / os.path.expanduser(expand(value, variables))
     if not os.path.exists(path):
         fix = "Make it first, or correct the path. The kernel can grant only what exists."
-        raise Mistake(f"the sandbox's {text.one_line(written)} names {path}, which does not exist", fix)
+        raise ParseError(f"the sandbox's {text.one_line(written)} names {path}, which does not exist", fix)
     return Policy(read=(path,)) if key == "read" else Policy(write=(path,))
 
 
 def expand(value: str, variables: Mapping[str, str]) -> str:
     name, rest = root_variable(value)
     if name and not variables.get(name):
-        raise Mistake(
+        raise ParseError(
             f"the sandbox uses ${name}, which is unset or empty", "Set it. In a tag, an @env default will do."
         )
     return variables[name] + rest if name else value
@@ -140,5 +140,5 @@ def _network(value: str) -> Policy:
         return Policy(ports=frozenset([int(value[1:])]))
     if not _HOST.fullmatch(value) or value.isdigit():
         fix = "Write net=example.com, net=*.example.com, net=:5432 or net=*, with one of them to a key."
-        raise Mistake(f"the sandbox's net={text.shorten(value)} is no host and no port", fix)
+        raise ParseError(f"the sandbox's net={text.shorten(value)} is no host and no port", fix)
     return Policy(hosts=frozenset([value]))

@@ -19,12 +19,12 @@ from mcpsh.server import listing, methods, telemetry
 from mcpsh.server.exchange import Exchange, FailedCall
 from mcpsh.server.server import Server
 from mcpsh.server.session import Session
-from mcpsh.wire import jsonrpc, revisions
+from mcpsh.wire import jsonrpc, protocol
 from mcpsh.wire.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, Id, Outlet, Request, RpcError
-from mcpsh.wire.revisions import CAPABILITIES_KEY, CLIENT_INFO_KEY, STATELESS, VERSION_KEY
+from mcpsh.wire.protocol import CAPABILITIES_KEY, CLIENT_INFO_KEY, STATELESS, VERSION_KEY
 
 if TYPE_CHECKING:
-    from mcpsh.observing.tracing import Operation
+    from mcpsh.telemetry.tracing import Operation
 
 Reply = Json | list[Json] | None
 Pending = Callable[[], Awaitable[Reply]]  # the transport must run it; a cancelled request gives None
@@ -124,7 +124,7 @@ class Dispatcher:
         if not method or not self._server.offers(method.needs, is_model):
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {text.shorten(request.method)}")
         if not revision and request.method in methods.BEFORE_HANDSHAKE:
-            revision = revisions.NEWEST_HANDSHAKE
+            revision = protocol.NEWEST_HANDSHAKE
         if not revision or (
             revision.is_stateless and not (isinstance(version, str) and isinstance(meta.get(CAPABILITIES_KEY), dict))
         ):
@@ -180,7 +180,7 @@ def unsupported_version(requested: str) -> RpcError:
 
 def _reply(exchange: Exchange, result: Json) -> Json:
     if exchange.revision.is_stateless:
-        meta = {revisions.SERVER_INFO_KEY: listing.server_name(exchange.directory), **result.get("_meta", {})}
+        meta = {protocol.SERVER_INFO_KEY: listing.server_name(exchange.registry), **result.get("_meta", {})}
         result = {"resultType": "complete", **result, "_meta": meta}
     return {"jsonrpc": "2.0", "id": exchange.request.id, "result": result}
 

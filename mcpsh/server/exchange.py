@@ -7,20 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.asking import state
-from mcpsh.calls.asking.questions import CONFIRM, Question
+from mcpsh.calls import elicitation
 from mcpsh.calls.caller import Caller
+from mcpsh.calls.elicitation import CONFIRM, Question
 from mcpsh.calls.failures import Failed, Failure
-from mcpsh.catalogue.directory import Directory
+from mcpsh.script.registry import Registry
 from mcpsh.server.progress import Progress
 from mcpsh.server.session import Session
-from mcpsh.wire import jsonrpc, trace_context
+from mcpsh.wire import jsonrpc, protocol
 from mcpsh.wire.jsonrpc import Outlet, Request, RpcError
-from mcpsh.wire.levels import LOG_LEVELS
-from mcpsh.wire.revisions import CAPABILITIES_KEY, LOG_LEVEL_KEY, TASKS, Revision
+from mcpsh.wire.protocol import CAPABILITIES_KEY, LOG_LEVEL_KEY, LOG_LEVELS, TASKS, Revision
 
 if TYPE_CHECKING:
-    from mcpsh.jobs.desk import Desk
+    from mcpsh.jobs.service import JobService
 
 _SEVERITY = {level: rank for rank, level in enumerate(LOG_LEVELS)}
 
@@ -52,19 +51,19 @@ class Exchange:
         self.is_cancelled = False
         self.loose_answers: Json = {}  # those that came without state, and so without their questions
         self._meta = request.meta
-        self.trace_context: Mapping[str, str] = trace_context.of(self._meta)
+        self.trace_context: Mapping[str, str] = protocol.trace_context_of(self._meta)
         self._progress: Progress | None = None
         self.capabilities: Mapping[str, Any] = (
             self._meta[CAPABILITIES_KEY] if revision.is_stateless else session.capabilities
         )
 
     @property
-    def directory(self) -> Directory:
-        return self.server.directory
+    def registry(self) -> Registry:
+        return self.server.registry
 
     @property
-    def desk(self) -> "Desk":
-        return self.server.desk
+    def jobs(self) -> "JobService":
+        return self.server.jobs
 
     @property
     def takes_tasks(self) -> bool:
@@ -104,7 +103,7 @@ class Exchange:
         """In the handshake era. The client's result, or None."""
         if self.revision.has_elicitation_ids and request["params"].get("mode") == "url":
             request = request | {"params": {"elicitationId": os.urandom(16).hex(), **request["params"]}}
-        return await self.session.ask(request, self.outlet, state.LIFETIME_SECONDS)
+        return await self.session.ask(request, self.outlet, elicitation.LIFETIME_SECONDS)
 
     async def answer(self, questions: Mapping[str, Question]) -> Mapping[str, Json]:
         if self.revision.is_stateless:

@@ -6,23 +6,20 @@ from typing import Any
 
 from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import Json
-from mcpsh.calls import completion, content, failures
-from mcpsh.calls.asking import state
-from mcpsh.calls.asking.dialogue import Dialogue
-from mcpsh.calls.attempt import Accepted, Handover
-from mcpsh.calls.call import Call
+from mcpsh.calls import elicitation, failures, read_tool
+from mcpsh.calls.agents import without_added
+from mcpsh.calls.call import Accepted, Call, JobSpec, suggest
 from mcpsh.calls.classify import Success
+from mcpsh.calls.elicitation import Elicitation
 from mcpsh.calls.failures import Failure
-from mcpsh.calls.fitting.arguments import without_added
-from mcpsh.calls.paging import reader
-from mcpsh.calls.paging.cutting import Budget
-from mcpsh.catalogue import own_tools
-from mcpsh.catalogue.entries import Entry
-from mcpsh.catalogue.patterns import OutOfTime
+from mcpsh.calls.paging import Budget
+from mcpsh.schema.patterns import OutOfTime
+from mcpsh.script.registry import READ_TOOL
+from mcpsh.script.specs import ToolSpec
 from mcpsh.server import listing, results
 from mcpsh.server.exchange import Exchange, FailedCall
 from mcpsh.server.scoping import SCOPES_KEY
-from mcpsh.wire import jsonrpc
+from mcpsh.wire import content, jsonrpc
 from mcpsh.wire.jsonrpc import INVALID_PARAMS, RpcError
 
 _MOST_COMPLETIONS = 100
@@ -31,7 +28,7 @@ _MOST_COMPLETIONS = 100
 async def call_tool(exchange: Exchange) -> Json:
     """An unknown tool is a protocol error, and all else a result (MCP server/tools, "Error Handling")."""
     name, arguments = exchange.params["name"], exchange.params.get("arguments") or {}
-    of_a_script = exchange.directory.find("tool", name)
+    of_a_script = exchange.registry.find("tool", name)
     entry = of_a_script or listing.own_tools_of(exchange).get(name)
     if not entry:
         message = f"Unknown tool: {text.shorten(name, 200)}. Re-run tools/list and retry."
@@ -47,14 +44,14 @@ async def call_tool(exchange: Exchange) -> Json:
     arguments = without_added(arguments, entry.input.written, exchange.settings.ignore_argument)
     if of_a_script:
         return await _perform(exchange, entry, arguments, show, show)
-    if entry is not own_tools.READ:
-        from mcpsh.server import handles
+    if entry is not READ_TOOL:
+        from mcpsh.server.jobs import call_own_tool
 
-        return await handles.call_own_tool(exchange, entry, arguments)
+        return await call_own_tool(exchange, entry, arguments)
     server, budget = exchange.server, Budget.of(exchange.settings.max_output)
-    elsewhere = server.desk.find_output if server.shares_output or exchange.directory.background else None
+    elsewhere = server.jobs.find_output if server.shares_output or exchange.registry.background else None
     call = Call(server.host, exchange, "tool", name, arguments)
-    read = partial(reader.read, server.host.spool, elsewhere, exchange.caller, budget, arguments)
+    read = partial(read_tool.read, server.host.spool, elsewhere, exchange.caller, budget, arguments)
     return show(await call.perform_our_own(read), call.id)
 
 
@@ -75,7 +72,7 @@ async def read_resource(exchange: Exchange) -> Json:
     uri = exchange.params["uri"]
     not_found = INVALID_PARAMS if exchange.revision.is_stateless else jsonrpc.RESOURCE_NOT_FOUND
     try:
-        match = exchange.directory.resource_at(uri)
+        match = exchange.registry.resource_at(uri)
     except OutOfTime as error:
         raise RpcError(INVALID_PARAMS, f"The URI is too long: {error}. Send a shorter one.") from None
     if not match:
@@ -103,7 +100,7 @@ async def complete(exchange: Exchange) -> Json:
         call = Call(server.host, exchange, "completion", entry.name, {})
         return _deny(exchange, call.refuse(failures.out_of_scope(entry.name, needed)), call.id, _raise)
     given = ((exchange.params.get("context") or {}).get("arguments") or {}) | {argument["name"]: argument["value"]}
-    values = await completion.suggest(server.host, exchange, server.mount_of(entry), entry, argument["name"], given)
+    values = await suggest(server.host, exchange, server.mount_of(entry), entry, argument["name"], given)
     return {
         "completion": {
             "values": values[:_MOST_COMPLETIONS],
@@ -113,15 +110,15 @@ async def complete(exchange: Exchange) -> Json:
     }
 
 
-def _find(exchange: Exchange, kind: str, key: str) -> Entry:
-    if entry := exchange.directory.find(kind, key):
+def _find(exchange: Exchange, kind: str, key: str) -> ToolSpec:
+    if entry := exchange.registry.find(kind, key):
         return entry
     raise RpcError(INVALID_PARAMS, f"Unknown {kind}: {text.shorten(key, 200)}. Re-run {kind}s/list and retry.")
 
 
 async def _perform(
     exchange: Exchange,
-    entry: Entry,
+    entry: ToolSpec,
     arguments: Json,
     on_success: Callable[[Success], Json],
     on_failure: Callable[[Failure, str], Json],
@@ -129,7 +126,7 @@ async def _perform(
     server = exchange.server
     # What a `requestState` is good for (MCP 2026-07-28 basic/patterns/mrtr, "Server Requirements").
     subject = {
-        "server": exchange.directory.name,
+        "server": exchange.registry.name,
         "caller": exchange.caller.name,
         entry.kind: entry.key,
         "arguments": arguments,
@@ -137,31 +134,31 @@ async def _perform(
     dialogue = await _dialogue_so_far(exchange, subject)
     job_id, jobs = dialogue.job, []
 
-    async def hand_over(handover: Handover) -> Accepted:
-        from mcpsh.server import handles
+    async def hand_over(handover: JobSpec) -> Accepted:
+        from mcpsh.server.jobs import begin
 
-        jobs.append(await handles.begin(exchange, handover))
+        jobs.append(await begin(exchange, handover))
         return Accepted(jobs[0].id)
 
     call = Call(server.host, exchange, entry.kind, entry.name, arguments, hand_over=hand_over)
     result = Accepted(job_id) if job_id else await call.perform(server.mount_of(entry), entry, dialogue)
     for output in call.errand.outputs if server.shares_output else ():
-        await server.desk.share(output, exchange.caller)
+        await server.jobs.share(output, exchange.caller)
     if isinstance(result, Accepted):
-        from mcpsh.server import handles
+        from mcpsh.server.jobs import first_reply, resume
 
-        reply = await (handles.first_reply(exchange, jobs[0]) if jobs else handles.resume(exchange, result.job_id))
+        reply = await (first_reply(exchange, jobs[0]) if jobs else resume(exchange, result.job_id))
         if "inputRequests" in reply:  # the retry must find this job, and not start another
             dialogue.job = result.job_id
-            reply["requestState"] = state.seal(dialogue, server.state_key, subject)
+            reply["requestState"] = elicitation.seal(dialogue, server.state_key, subject)
         return reply
     if isinstance(result, Success):
         return on_success(result)
-    if isinstance(result, Dialogue):
+    if isinstance(result, Elicitation):
         return {
             "resultType": "input_required",
             "inputRequests": {key: exchange.request_for(question) for key, question in result.open.items()},
-            "requestState": state.seal(result, server.state_key, subject),
+            "requestState": elicitation.seal(result, server.state_key, subject),
         }
     if result.missing_capabilities and exchange.revision.is_stateless:
         raise FailedCall(
@@ -177,14 +174,14 @@ def _deny(exchange: Exchange, failure: Failure, call_id: str, on_failure: Callab
     return on_failure(failure, call_id)
 
 
-async def _dialogue_so_far(exchange: Exchange, subject: Json) -> Dialogue:
+async def _dialogue_so_far(exchange: Exchange, subject: Json) -> Elicitation:
     sealed, responses = exchange.params.get("requestState"), exchange.params.get("inputResponses") or {}
     if sealed is None or not exchange.revision.is_stateless:
         exchange.loose_answers = responses
-        return Dialogue()
+        return Elicitation()
     try:
-        dialogue = state.unseal(sealed, exchange.server.state_key, subject)
-    except state.BadState as error:
+        dialogue = elicitation.unseal(sealed, exchange.server.state_key, subject)
+    except elicitation.BadState as error:
         raise RpcError(INVALID_PARAMS, f"The requestState {error}. Send the request again without it.") from None
     await dialogue.hear(responses)
     return dialogue

@@ -15,9 +15,9 @@ def main() -> None:
 
     import anyio
 
-    from mcpsh.server import job_hosting
+    from mcpsh.server import job_host
 
-    anyio.run(job_hosting.run_one, sys.argv[1], pickle.loads(orders))
+    anyio.run(job_host.run_one, sys.argv[1], pickle.loads(orders))
 
 
 if __name__ == "__main__":

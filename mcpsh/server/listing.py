@@ -6,23 +6,23 @@ from functools import partial
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
-from mcpsh.catalogue import constraints, own_tools
-from mcpsh.catalogue.directory import Directory
-from mcpsh.catalogue.entries import Entry
+from mcpsh.schema import publishing
+from mcpsh.script.registry import JOB_TOOLS, READ_TOOL, Registry
+from mcpsh.script.specs import ToolSpec
 from mcpsh.server.exchange import Exchange
 from mcpsh.wire.jsonrpc import INVALID_PARAMS, RpcError
-from mcpsh.wire.revisions import HANDSHAKE, NEWEST_HANDSHAKE, SERVER_INFO_KEY, STATELESS, TASKS, Revision
+from mcpsh.wire.protocol import HANDSHAKE, NEWEST_HANDSHAKE, SERVER_INFO_KEY, STATELESS, TASKS, Revision
 
 
-def server_name(directory: Directory) -> Json:
+def server_name(registry: Registry) -> Json:
     """The little that every stateless result repeats."""
-    return {"name": directory.name, "version": directory.version}
+    return {"name": registry.name, "version": registry.version}
 
 
-def server_info(directory: Directory, revision: Revision = STATELESS) -> Json:
-    title = directory.title if revision.has_structure else None
-    details = {"websiteUrl": directory.website, "icons": list(directory.icons) or None} if revision.has_icons else {}
-    return server_name(directory) | jsontext.present(title=title, **details)
+def server_info(registry: Registry, revision: Revision = STATELESS) -> Json:
+    title = registry.title if revision.has_structure else None
+    details = {"websiteUrl": registry.website, "icons": list(registry.icons) or None} if revision.has_icons else {}
+    return server_name(registry) | jsontext.present(title=title, **details)
 
 
 def initialize(exchange: Exchange) -> Json:
@@ -30,7 +30,7 @@ def initialize(exchange: Exchange) -> Json:
     revision = HANDSHAKE.get(exchange.params["protocolVersion"], NEWEST_HANDSHAKE)
     exchange.session.begin(revision, exchange.params.get("capabilities") or {}, exchange.params.get("clientInfo"))
     introduction = _introduction(exchange, revision)
-    return {"protocolVersion": revision.name, "serverInfo": server_info(exchange.directory, revision), **introduction}
+    return {"protocolVersion": revision.name, "serverInfo": server_info(exchange.registry, revision), **introduction}
 
 
 def discover(exchange: Exchange) -> Json:
@@ -38,7 +38,7 @@ def discover(exchange: Exchange) -> Json:
         "supportedVersions": [STATELESS.name],
         **_introduction(exchange, STATELESS),
         **_cache_hints(exchange),
-        "_meta": {SERVER_INFO_KEY: server_info(exchange.directory)},
+        "_meta": {SERVER_INFO_KEY: server_info(exchange.registry)},
     }
 
 
@@ -49,22 +49,22 @@ def _introduction(exchange: Exchange, revision: Revision) -> Json:
         capabilities["resources"]["subscribe"] = True
     if len(capabilities) > 1 and revision.has_annotations:
         capabilities["completions"] = {}
-    if server.directory.background and revision.is_stateless:
+    if server.registry.background and revision.is_stateless:
         capabilities["extensions"] = {TASKS: {}}
-    instructions = server.directory.instructions_for(lambda scopes: caller.steps_up or caller.has(scopes))
+    instructions = server.registry.instructions_for(lambda scopes: caller.steps_up or caller.has(scopes))
     return jsontext.present(capabilities={**capabilities, "logging": {}}, instructions=instructions)
 
 
 def _cache_hints(exchange: Exchange) -> Json:
     if not exchange.revision.is_stateless:
         return {}
-    directory = exchange.directory
+    registry = exchange.registry
     is_only_for_agents = exchange.is_model and exchange.settings.audience == "auto"
-    scope = "private" if is_only_for_agents or directory.background or exchange.caller.grant else directory.cache_scope
-    return {"ttlMs": 0 if exchange.settings.watch else directory.ttl_ms, "cacheScope": scope}
+    scope = "private" if is_only_for_agents or registry.background or exchange.caller.grant else registry.cache_scope
+    return {"ttlMs": 0 if exchange.settings.watch else registry.ttl_ms, "cacheScope": scope}
 
 
-def _listed(exchange: Exchange, name: str) -> list[Entry]:
+def _listed(exchange: Exchange, name: str) -> list[ToolSpec]:
     return exchange.server.listed_for(exchange.caller, name)
 
 
@@ -77,9 +77,9 @@ def tools(exchange: Exchange) -> Json:
     return _page(exchange, "tools", entries, partial(_tool, is_model=exchange.is_model))
 
 
-def own_tools_of(exchange: Exchange) -> dict[str, Entry]:
-    for_jobs = own_tools.FOR_JOBS if exchange.server.has_jobs_for(exchange.caller) else {}
-    return for_jobs | ({own_tools.READ.name: own_tools.READ} if exchange.is_model else {})
+def own_tools_of(exchange: Exchange) -> dict[str, ToolSpec]:
+    for_jobs = JOB_TOOLS if exchange.server.has_jobs_for(exchange.caller) else {}
+    return for_jobs | ({READ_TOOL.name: READ_TOOL} if exchange.is_model else {})
 
 
 def prompts(exchange: Exchange) -> Json:
@@ -96,7 +96,9 @@ def resource_templates(exchange: Exchange) -> Json:
     return _page(exchange, "resourceTemplates", templates, _resource)
 
 
-def _page(exchange: Exchange, key: str, entries: Sequence[Entry], show: Callable[[Entry, Revision], Json]) -> Json:
+def _page(
+    exchange: Exchange, key: str, entries: Sequence[ToolSpec], show: Callable[[ToolSpec, Revision], Json]
+) -> Json:
     """A cursor is an offset, so that any replica can follow it. A wrong one is -32602 (MCP utilities/pagination)."""
     cursor = exchange.params.get("cursor")
     found = re.fullmatch(rf"{key}-([1-9][0-9]{{0,8}})", cursor or "")
@@ -108,21 +110,21 @@ def _page(exchange: Exchange, key: str, entries: Sequence[Entry], show: Callable
     return {key: [show(entry, exchange.revision) for entry in entries[start:end]], **more, **_cache_hints(exchange)}
 
 
-def _named(entry: Entry, revision: Revision) -> Json:
+def _named(entry: ToolSpec, revision: Revision) -> Json:
     title = entry.title if revision.has_structure else None
     icons = list(entry.icons) if revision.has_icons and entry.icons else None
     return jsontext.present(name=entry.name, title=title, description=entry.description or None, icons=icons)
 
 
-def shows_structure(entry: Entry, revision: Revision) -> bool:
+def shows_structure(entry: ToolSpec, revision: Revision) -> bool:
     """Handshake clients drop the whole list over one schema that is not an object's."""
     if not entry.output or not revision.has_structure:
         return False
     return revision.is_stateless or entry.output.document.get("type") == "object"
 
 
-def _tool(entry: Entry, revision: Revision, is_model: bool) -> Json:
-    schema = constraints.described(entry.input.document) if is_model else entry.input.document
+def _tool(entry: ToolSpec, revision: Revision, is_model: bool) -> Json:
+    schema = publishing.with_constraints_described(entry.input.document) if is_model else entry.input.document
     tool = {**_named(entry, revision), "inputSchema": _schema(schema, revision)}
     if entry.output and shows_structure(entry, revision):
         tool["outputSchema"] = _schema(entry.output.document, revision)
@@ -143,8 +145,8 @@ def _schema(document: Json, revision: Revision) -> Json:
     return {**document, "properties": spelt_out}
 
 
-def _prompt(entry: Entry, revision: Revision, is_model: bool) -> Json:
-    schema = constraints.described(entry.input.document) if is_model else entry.input.document
+def _prompt(entry: ToolSpec, revision: Revision, is_model: bool) -> Json:
+    schema = publishing.with_constraints_described(entry.input.document) if is_model else entry.input.document
     required = schema.get("required", ())
     arguments = [
         jsontext.present(
@@ -157,7 +159,7 @@ def _prompt(entry: Entry, revision: Revision, is_model: bool) -> Json:
     return {**_named(entry, revision), "arguments": arguments}
 
 
-def _resource(entry: Entry, revision: Revision) -> Json:
+def _resource(entry: ToolSpec, revision: Revision) -> Json:
     assert entry.uri
     address = {"uriTemplate" if entry.params else "uri": entry.uri.text}
     return {**address, **_named(entry, revision), **jsontext.present(mimeType=entry.mime_type)}

@@ -11,10 +11,10 @@ from mcpsh.base import jsontext
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.failures import Failed
-from mcpsh.catalogue import own_tools
+from mcpsh.script.registry import WAIT_TOOL
 from mcpsh.server.dispatcher import Dispatcher
 from mcpsh.server.server import Server
-from mcpsh.wire.revisions import CAPABILITIES_KEY, STATELESS, TASKS, VERSION_KEY
+from mcpsh.wire.protocol import CAPABILITIES_KEY, STATELESS, TASKS, VERSION_KEY
 
 if TYPE_CHECKING:
     from mcpsh.jobs.record import Job
@@ -85,18 +85,18 @@ class LocalClient:
                 if job.is_final:
                     break
                 answers = {key: await fill_form(question["params"]) for key, question in job.questions.items()}
-                await self._server.desk.answer(job, answers)
+                await self._server.jobs.answer(job, answers)
             except Failed as failed:
                 if not failed.failure.retryable:
                     break
                 await anyio.sleep(1)
-        return await self._request("tools/call", name=own_tools.WAIT.name, arguments={"id": job_id, "seconds": 0})
+        return await self._request("tools/call", name=WAIT_TOOL.name, arguments={"id": job_id, "seconds": 0})
 
     async def _until_it_ends_or_asks(self, job_id: str, watcher: Watcher | None) -> "Job":
-        desk, progress = self._server.desk, None
+        jobs, progress = self._server.jobs, None
         while True:
-            job = await desk.find(job_id, self._server.owner)
-            while self._follower and (output := await desk.output(job, self._followed_bytes, _READ_BYTES)):
+            job = await jobs.find(job_id, self._server.owner)
+            while self._follower and (output := await jobs.output(job, self._followed_bytes, _READ_BYTES)):
                 self._followed_bytes += len(output)
                 self._follower.show(output)
             if watcher and job.progress and job.progress != progress:

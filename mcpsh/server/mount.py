@@ -14,12 +14,12 @@ from anyio.abc import TaskGroup
 from mcpsh.base.errors import McpshError, ShuttingDown
 from mcpsh.calls import helpers
 from mcpsh.calls.context import Host, Relay
-from mcpsh.calls.helpers.notes import Notes
 from mcpsh.calls.loaded import LoadedScript
-from mcpsh.catalogue.directory import NameClash
-from mcpsh.catalogue.entries import Catalogue
+from mcpsh.calls.notes import Notes
 from mcpsh.loading.loader import Loader
-from mcpsh.shell.messages import Message
+from mcpsh.script.registry import NameClash
+from mcpsh.script.specs import ScriptSpec
+from mcpsh.shell.request import HelperMessage
 
 
 class _Generation:
@@ -51,7 +51,7 @@ class Mount:
         first: LoadedScript,
         host: Host,
         tasks: TaskGroup,
-        publish: Callable[["Mount", Catalogue], None],
+        publish: Callable[["Mount", ScriptSpec], None],
     ) -> None:
         """`publish` puts a new catalogue in the server's directory, or raises NameClash."""
         self.path = loader.path
@@ -73,8 +73,8 @@ class Mount:
         return self._current.script
 
     @property
-    def catalogue(self) -> Catalogue:
-        return self.script.catalogue
+    def spec(self) -> ScriptSpec:
+        return self.script.spec
 
     @property
     def is_live(self) -> bool:
@@ -126,9 +126,9 @@ class Mount:
 
     async def _make_way(self, old: _Generation) -> None:
         """The old shell's lock would stop the new one, and its EXIT trap would undo the new one's set-up."""
-        from mcpsh.loading import preview
+        from mcpsh.loading.loader import check_edits
 
-        await to_thread.run_sync(preview.check_edits, old.script)
+        await to_thread.run_sync(check_edits, old.script)
         if self.is_idle:
             old.retire()
             await old.closed.wait()
@@ -144,7 +144,7 @@ class Mount:
     async def _replace(self, content: bytes | None = None) -> None:
         script = await self._loader.load(content)
         try:
-            self._publish(self, script.catalogue)
+            self._publish(self, script.spec)
         except NameClash:
             self.has_clashed = True
             await script.shell.close()
@@ -157,8 +157,8 @@ class Mount:
         self._generations.add(generation)
         self._tasks.start_soon(self._keep, generation)
         script.shell.listen(lambda said: self._on_output(script, said))
-        for problem in (*script.catalogue.left_out, *script.catalogue.warnings):
-            self._log.warn_of(problem)
+        for diagnostic in (*script.spec.left_out, *script.spec.warnings):
+            self._log.warn_of(diagnostic)
         for missing in script.all_missing():
             self._log.write(logging.WARNING, f"missing {missing}; calls that need it fail with not_configured")
         return generation
@@ -179,7 +179,7 @@ class Mount:
             self._generations.discard(generation)
             generation.closed.set()
 
-    def _on_output(self, script: LoadedScript, said: str | Message) -> None:
+    def _on_output(self, script: LoadedScript, said: str | HelperMessage) -> None:
         """From outside any call."""
         if isinstance(said, str):
             self._log.write(logging.INFO, "script", text=said)

@@ -2,12 +2,12 @@
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
-from mcpsh.calls import content, failures
+from mcpsh.calls import failures
 from mcpsh.calls.classify import Success
 from mcpsh.calls.failures import Failure
 from mcpsh.server.exchange import Exchange
-from mcpsh.wire import jsonrpc
-from mcpsh.wire.revisions import Revision
+from mcpsh.wire import content, jsonrpc
+from mcpsh.wire.protocol import Revision
 
 _OUTPUT_KEY = "mcpsh/output"
 _NO_ROOM_FOR_A_COPY = "The result is in structuredContent. It is too large to send as text as well."

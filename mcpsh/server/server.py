@@ -11,38 +11,36 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio import to_thread
 
-from mcpsh import loading
 from mcpsh.base import text
-from mcpsh.base.errors import Problem
+from mcpsh.base.errors import Diagnostic, missing_extra
 from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
-from mcpsh.calls import caller
-from mcpsh.calls.admission import Admission
+from mcpsh.calls import agents, caller
 from mcpsh.calls.caller import Caller
 from mcpsh.calls.context import Host
 from mcpsh.calls.events import Event
-from mcpsh.calls.fitting import agents
+from mcpsh.calls.limiter import Limiter
 from mcpsh.calls.loaded import LoadedScript
-from mcpsh.calls.paging.cutting import READER
-from mcpsh.calls.paging.spool import Spool
-from mcpsh.catalogue.directory import Directory
-from mcpsh.catalogue.entries import LISTS, Catalogue, Entry
+from mcpsh.calls.paging import READER, Spool
 from mcpsh.config.resolving import Config
-from mcpsh.loading.loader import Loader
+from mcpsh.config.settings import Settings
+from mcpsh.loading.loader import Loader, close_together, load_together
+from mcpsh.script.registry import Registry
+from mcpsh.script.specs import LISTS, ScriptSpec, ToolSpec
 from mcpsh.server import telemetry
 from mcpsh.server.mount import Mount
 
 if TYPE_CHECKING:
-    from mcpsh.access import Authority
-    from mcpsh.jobs.desk import Desk
-    from mcpsh.observing.audit import Audit
-    from mcpsh.observing.tracing import Tracing
+    from mcpsh.auth import Authority
+    from mcpsh.jobs.service import JobService
+    from mcpsh.telemetry.audit import Audit
+    from mcpsh.telemetry.tracing import Tracing
 
 _LAST_ANSWERS_SECONDS = 3.0
 
 
 class Server:
-    directory: Directory  # while it is running
+    registry: Registry  # while it is running
 
     def __init__(self, config: Config, trace: bool = False) -> None:
         self._config = config
@@ -56,12 +54,12 @@ class Server:
         self.owner = Caller(read_only=settings.read_only, enable=settings.enable, disable=settings.disable)
         self._listeners: set[Callable[[str], None]] = set()
         self.observers: list[Callable[[Event], None]] = [lambda event: event.write_to(self.log)]
-        self._admission = Admission(settings)
+        self._limiter = Limiter(settings)
         self._spool = Spool()
-        self.host = Host(self._admission, self.redactor, self.log, self._announce, self.report, self._spool, trace)
+        self.host = Host(self._limiter, self.redactor, self.log, self._announce, self.report, self._spool, trace)
         self.audit: Audit | None = None
         if settings.audit_log:
-            from mcpsh.observing import audit
+            from mcpsh.telemetry import audit
 
             self.audit = audit.Audit(settings.audit_log, self.redactor, self.log)
             self.host = self.host._replace(audit=self.audit.before)
@@ -69,17 +67,19 @@ class Server:
         self.authority: Authority | None = None  # these two only while it is serving
         self.tracing: Tracing | None = None
         self._mounts: list[Mount] = []
-        self._desk: Desk | None = None
+        self._jobs: JobService | None = None
         self.is_stopping = False
         self.shares_output = isinstance(settings.store, str)  # with the other replicas, through Postgres
 
     @property
-    def desk(self) -> "Desk":
-        if not self._desk:
-            from mcpsh.jobs.desk import Desk
+    def jobs(self) -> "JobService":
+        if not self._jobs:
+            from mcpsh.jobs.service import JobService
 
-            self._desk = Desk(self._config, lambda: [mount.script for mount in self._mounts], self.log, self.redactor)
-        return self._desk
+            self._jobs = JobService(
+                self._config, lambda: [mount.script for mount in self._mounts], self.log, self.redactor
+            )
+        return self._jobs
 
     @asynccontextmanager
     async def running(self, contents: Sequence[bytes] = (), is_serving: bool = False) -> AsyncIterator[None]:
@@ -102,25 +102,23 @@ class Server:
 
     def _prepare_for_callers(self) -> None:
         if self.settings.has_named_callers:
-            from mcpsh import access
-
-            self.authority = access.authority_of(self.settings, self.log)
+            self.authority = _authority(self.settings, self.log)
         if self.audit:
             self.audit.open()
 
     @asynccontextmanager
     async def _mounted(self, contents: Sequence[bytes], is_serving: bool) -> AsyncIterator[None]:
         if self.shares_output:
-            _ = self.desk  # a missing extra, or a wrong URL, stops the start
+            _ = self.jobs  # a missing extra, or a wrong URL, stops the start
         for warning in self._config.warnings:
             self.log.write(logging.WARNING, warning)
         loaders = [Loader(script, self._config, self.redactor) for script in self._config.scripts]
         loads = [partial(loader.load, content) for loader, content in zip_longest(loaders, contents)]
-        scripts = await loading.load_together(loads)
+        scripts = await load_together(loads)
         try:
-            self._set_directory([script.catalogue for script in scripts])
+            self._set_registry([script.spec for script in scripts])
         except BaseException:
-            await loading.close_together(scripts)
+            await close_together(scripts)
             raise
         async with anyio.create_task_group() as tasks:
             try:
@@ -130,9 +128,9 @@ class Server:
                 ]
                 self._warn_of_names()
                 if is_serving:
-                    self.tracing = telemetry.start(self._config.environment, self.directory, self.log)
-                if is_serving and self.directory.background:
-                    tasks.start_soon(self.desk.sweep)
+                    self.tracing = telemetry.start(self._config.environment, self.registry, self.log)
+                if is_serving and self.registry.background:
+                    tasks.start_soon(self.jobs.sweep)
                 if self.settings.watch:
                     from mcpsh.server import watching
 
@@ -146,8 +144,8 @@ class Server:
             finally:
                 tasks.cancel_scope.cancel()
                 self._spool.close()
-                if self._desk:
-                    await self._desk.close()
+                if self._jobs:
+                    await self._jobs.close()
 
     def stop(self) -> None:
         """End the running calls, and refuse the others. Each still gets its answer. Jobs go on."""
@@ -170,8 +168,8 @@ class Server:
     def scripts(self) -> list[LoadedScript]:
         return [mount.script for mount in self._mounts]
 
-    def mount_of(self, entry: Entry) -> Mount:
-        return self._mounts[self.directory.origin_of(entry)]
+    def mount_of(self, entry: ToolSpec) -> Mount:
+        return self._mounts[self.registry.origin_of(entry)]
 
     def is_for_a_model(self, client_info: object) -> bool:
         """The audience of a client. A script that has taken the name of our paging tool leaves only programs."""
@@ -180,47 +178,47 @@ class Server:
             is_model = isinstance(name, str) and agents.is_agent(name[:200])
         else:
             is_model = self.settings.audience == "model"
-        return is_model and READER not in self.directory.tools
+        return is_model and READER not in self.registry.tools
 
-    def listed_for(self, who: Caller, name: str) -> list[Entry]:
+    def listed_for(self, who: Caller, name: str) -> list[ToolSpec]:
         """One of the LISTS."""
-        return [entry for entry in self.directory.lists[name].values() if who.is_shown(entry)]
+        return [entry for entry in self.registry.lists[name].values() if who.is_shown(entry)]
 
     def has_jobs_for(self, who: Caller) -> bool:
-        return any(map(who.is_shown, self.directory.background))
+        return any(map(who.is_shown, self.registry.background))
 
     def offers(self, needed: str, is_model: bool) -> bool:
         """A list, or `tasks`. Some agents take -32601 for a list as a sign that the whole server has failed."""
         if needed == "tasks":
-            return bool(self.directory.background)
+            return bool(self.registry.background)
         return needed == "tools" or is_model or needed in self.offered_lists()
 
     def offered_lists(self) -> list[str]:
         """Under --watch, an edit may add the first prompt or resource at any time."""
-        return [name for name in LISTS if name == "tools" or self.settings.watch or self.directory.lists[name]]
+        return [name for name in LISTS if name == "tools" or self.settings.watch or self.registry.lists[name]]
 
-    def _set_directory(self, catalogues: list[Catalogue]) -> None:
-        self.directory = Directory(catalogues, self._config.identity)
-        self._admission.fit_to(catalogues)
+    def _set_registry(self, specs: list[ScriptSpec]) -> None:
+        self.registry = Registry(specs, self._config.identity)
+        self._limiter.fit_to(specs)
 
-    def _publish(self, changed: Mount, catalogue: Catalogue) -> None:
-        old = self.directory
-        catalogues = {mount: catalogue if mount is changed else mount.catalogue for mount in self._mounts}
+    def _publish(self, changed: Mount, spec: ScriptSpec) -> None:
+        old = self.registry
+        specs = {mount: spec if mount is changed else mount.spec for mount in self._mounts}
         # An edit that waits for a name gives up its old ones, or two scripts could never swap theirs.
         for waiting in (mount for mount in self._mounts if mount.has_clashed and mount is not changed):
-            for other in (other for mount, other in list(catalogues.items()) if mount is not waiting):
-                catalogues[waiting] = catalogues[waiting].without_names_of(other)
-        self._set_directory(list(catalogues.values()))
-        for name in self.directory.changed_since(old):
+            for other in (other for mount, other in list(specs.items()) if mount is not waiting):
+                specs[waiting] = specs[waiting].without_names_of(other)
+        self._set_registry(list(specs.values()))
+        for name in self.registry.changed_since(old):
             self._announce(name)
             for mount in self._mounts:
                 mount.hear_of_new_names()
 
     def _warn_of_names(self) -> None:
-        tools = self.directory.tools
+        tools = self.registry.tools
         if READER in tools:
             cause = f"{READER} is the name of mcpsh's own tool, so no result is fitted to a model"
-            self.log.warn_of(Problem(tools[READER].where, cause, "Rename it."))
+            self.log.warn_of(Diagnostic(tools[READER].where, cause, "Rename it."))
         for flag, globs in (("--enable", self.owner.enable), ("--disable", self.owner.disable)):
             for glob in globs:
                 if not any(caller.matches(tool, [glob]) for tool in tools.values()):
@@ -230,3 +228,16 @@ class Server:
     def _announce(self, changed: str) -> None:
         for listener in list(self._listeners):
             listener(changed)
+
+
+def _authority(settings: Settings, log: Log) -> "Authority":
+    """Return what turns a token into a named caller: the callers file, or an OAuth issuer. Raises McpshError."""
+    if settings.callers:
+        from mcpsh.auth.callers import Callers
+
+        return Callers(settings.callers, log)
+    try:
+        from mcpsh.auth.oauth import AccessTokens
+    except ImportError as error:
+        raise missing_extra("--oauth-issuer", "oauth", error) from None
+    return AccessTokens(settings, log)

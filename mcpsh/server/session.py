@@ -8,12 +8,12 @@ import anyio
 
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.caller import Caller
-from mcpsh.catalogue.entries import LISTS
+from mcpsh.script.specs import LISTS
 from mcpsh.server import scoping
 from mcpsh.server.server import Server
 from mcpsh.wire import jsonrpc
 from mcpsh.wire.jsonrpc import Id, Outlet
-from mcpsh.wire.revisions import Revision
+from mcpsh.wire.protocol import Revision
 
 
 class Session:
@@ -74,7 +74,7 @@ class Session:
             answered.set()
 
     def _on_change(self, changed: str) -> None:
-        is_followed = changed in self.subscribed and scoping.may_follow(self.caller, self.server.directory, changed)
+        is_followed = changed in self.subscribed and scoping.may_follow(self.caller, self.server.registry, changed)
         if is_followed or changed in self.server.offered_lists():
             self._notify(change_notification(changed, {}))
 

@@ -7,25 +7,24 @@ from typing import TYPE_CHECKING
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import missing_extra
 from mcpsh.base.log import Log
-from mcpsh.catalogue import own_tools
-from mcpsh.catalogue.directory import Directory
+from mcpsh.script.registry import BUILTIN_NAMES, Registry
 
 if TYPE_CHECKING:
-    from mcpsh.observing.tracing import Operation, Tracing
     from mcpsh.server.exchange import Exchange
+    from mcpsh.telemetry.tracing import Operation, Tracing
 
 _NAMED = {"tools/call": "tool", "prompts/get": "prompt"}
 
 
-def start(environ: Mapping[str, str], directory: Directory, log: Log) -> "Tracing | None":
+def start(environ: Mapping[str, str], registry: Registry, log: Log) -> "Tracing | None":
     """The variables may be meant for the tools alone, so a fault here does not stop the server."""
     exporters = {signal: _exporters_of(signal.upper(), environ) for signal in ("traces", "metrics")}
     if not any(exporters.values()) or environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return None
     try:
-        from mcpsh.observing.tracing import Tracing
+        from mcpsh.telemetry.tracing import Tracing
 
-        return Tracing(exporters, directory.name, directory.version)
+        return Tracing(exporters, registry.name, registry.version)
     except Exception as error:  # the SDK and its exporters raise all kinds for a variable that they cannot use
         cause = missing_extra("OpenTelemetry", "otel", error) if isinstance(error, ImportError) else error
         log.write(logging.WARNING, "OTEL_* asks for telemetry, but none is sent", detail=str(cause))
@@ -41,7 +40,7 @@ def _exporters_of(signal: str, environ: Mapping[str, str]) -> list[str]:
 def begin(tracing: "Tracing", exchange: "Exchange") -> "Operation":
     method, caller, mask = exchange.request.method, exchange.caller, exchange.server.redactor.mask
     kind, name, uri = _NAMED.get(method), exchange.params.get("name"), exchange.params.get("uri")
-    target = name if kind and (exchange.directory.find(kind, str(name)) or name in own_tools.NAMES) else None
+    target = name if kind and (exchange.registry.find(kind, str(name)) or name in BUILTIN_NAMES) else None
     shared = {
         "mcp.method.name": method,
         "mcp.protocol.version": exchange.revision.name,

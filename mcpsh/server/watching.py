@@ -26,9 +26,13 @@ async def reload_on_change(mount: Mount, log: Log) -> None:
         try:
             await mount.reload()
             blamed = set()
-            log.write(logging.INFO, "reloaded", script=str(mount.path), tools=len(mount.catalogue.tools))
+            log.write(logging.INFO, "reloaded", script=str(mount.path), tools=len(mount.spec.tools))
         except McpshError as error:
-            blamed = {problem.where.file for problem in error.problems} if isinstance(error, ScriptError) else blamed
+            blamed = (
+                {diagnostic.where.file for diagnostic in error.diagnostics}
+                if isinstance(error, ScriptError)
+                else blamed
+            )
             message = "the changed script does not load; serving the last good version"
             if not mount.is_live:
                 message = "the changed script does not load; its calls fail until it is mended"
@@ -63,7 +67,7 @@ async def _next_change(mount: Mount, blamed: set[Path], seen: Fingerprints, log:
 
 
 def _fingerprints(mount: Mount, others: set[Path]) -> Fingerprints:
-    return {file: _fingerprint(file) for file in (mount.path, *mount.catalogue.files, *others)}
+    return {file: _fingerprint(file) for file in (mount.path, *mount.spec.files, *others)}
 
 
 def _fingerprint(file: Path) -> tuple[int, ...]:

@@ -10,13 +10,12 @@ from anyio.abc import TaskGroup
 
 from mcpsh.base.errors import McpshError
 from mcpsh.base.log import describe
-from mcpsh.config.limits import Limits
+from mcpsh.config.settings import Limits
 from mcpsh.jobs.database import StoreError
-from mcpsh.jobs.holding import Holder
-from mcpsh.jobs.postgres import TASK
+from mcpsh.jobs.executor import JobExecutor
+from mcpsh.jobs.postgres import TASK, Workers
 from mcpsh.jobs.record import State
-from mcpsh.jobs.workers import Workers
-from mcpsh.server import job_hosting
+from mcpsh.server import job_host
 from mcpsh.server.server import Server
 
 _SWEEP_SECONDS = 5.0
@@ -30,11 +29,11 @@ class Worker:
     """Jobs run in our own tasks, not procrastinate's: its loop ends when the database goes, and they must not."""
 
     def __init__(self, server: Server, stop: anyio.Event, hurry: anyio.Event) -> None:
-        desk, workers = server.desk, server.desk.backend
+        jobs, workers = server.jobs, server.jobs.backend
         assert isinstance(workers, Workers)
         self._server = server
         self._log = server.log
-        self._desk = desk
+        self._jobs = jobs
         self._store = workers.store
         self._conninfo = workers.database.conninfo
         self._versions = self._versions_now()
@@ -101,11 +100,11 @@ class Worker:
             if earlier:  # it was given up while we were frozen, and its folder and processes go by the same id
                 await earlier.wait()
             async with self._slots:
-                holder = Holder(self._store, id, self._log, lambda: self._server.is_stopping)
+                holder = JobExecutor(self._store, id, self._log, lambda: self._server.is_stopping)
                 await self._stop_if_changed()
                 job = None if self._stop.is_set() else await holder.claim()
                 if job and job.state == State.RUNNING:  # otherwise, whoever frees its slot wakes a worker
-                    await job_hosting.perform(self._server, holder, job)
+                    await job_host.perform(self._server, holder, job)
         except Exception as error:  # it will be found lost, and the other jobs go on
             self._log.write(logging.ERROR, "fault in the host", id=id, detail=describe(error))
         finally:
@@ -115,7 +114,7 @@ class Worker:
 
     async def _stop_if_changed(self) -> None:
         """A shell that has died is replaced by one that reads the script again."""
-        for mount in {self._server.mount_of(tool) for _, _, tool in self._desk.tools()}:
+        for mount in {self._server.mount_of(tool) for _, _, tool in self._jobs.tools()}:
             if not mount.is_live and not self._stop.is_set():
                 async with mount.lease():
                     pass
@@ -123,16 +122,16 @@ class Worker:
             self._stop.set()
 
     def _versions_now(self) -> set[str]:
-        return {Workers.version(*tool) for tool in self._desk.tools() if not self._server.owner.refusal(tool[2])}
+        return {Workers.version(*tool) for tool in self._jobs.tools() if not self._server.owner.refusal(tool[2])}
 
     async def _sweep_forever(self) -> None:
         while True:
-            await self._desk.sweep()
+            await self._jobs.sweep()
             await anyio.sleep(_SWEEP_SECONDS)
             with suppress(StoreError):  # the sweep says so
                 await self._store.run(self._remind)
 
     def _remind(self) -> None:
-        self._store.remind(self._desk.script_names())
+        self._store.remind(self._jobs.script_names())
         with self._store.database.transaction(writes=True) as run:
             run(_TIDY, TASK)

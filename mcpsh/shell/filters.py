@@ -9,12 +9,14 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from mcpsh.shell import processes
-from mcpsh.shell.lane import Lane
-from mcpsh.shell.processes import Feed, Process
-from mcpsh.shell.waiting import Countdown
+from mcpsh.shell import process_tree
+from mcpsh.shell.process_tree import Feed, Process
+from mcpsh.shell.waiting import Deadline
+
+if TYPE_CHECKING:
+    from mcpsh.shell.worker import WorkerSlot
 
 _DOUBT_SECONDS = 1.0  # for a busy process that may be a job, and for a system that will not say
 _SILENT_PROGRAM_SECONDS = 5.0  # a program that sleeps on may be a daemon that was started through a pipe
@@ -55,7 +57,7 @@ def find(members: list[Process], shell: bytes, jobs: Jobs) -> list[Filter]:
         children[process.parent if process.parent in pids else 0].append(process)
     # A fork of anything but bash is a program that put itself in the background, as xclip does.
     roots = [p for p in children[0] if p.pid not in (jobs.listed or ()) and (p.name == shell or not p.is_fork)]
-    feeds = processes.feeds([root.pid for root in roots])
+    feeds = process_tree.feeds([root.pid for root in roots])
     has_company = sum(feed is not Feed.NONE for feed in feeds.values()) < len(children[0])
     found = []
     for root in roots:
@@ -87,7 +89,7 @@ def _judge(feed: Feed, is_busy: bool, is_shell: bool, is_tee: bool, has_company:
     return Filter(is_busy, is_fed=feed is Feed.FLOWING, patience=patience, may_hold_output=True)
 
 
-async def wait(lane: Lane, look: Callable[[], Awaitable[list[Filter] | None]], countdown: Countdown) -> bool:
+async def wait(lane: "WorkerSlot", look: Callable[[], Awaitable[list[Filter] | None]], countdown: Deadline) -> bool:
     """Whether output that a filter may hold had to be given up. `look` gives None if it cannot see."""
 
     def received() -> int:

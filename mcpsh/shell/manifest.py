@@ -1,14 +1,107 @@
-"""What a script turned out to define, read from the files that loading.bash writes."""
+# ruff: noqa: RUF001
+"""What trailing.bash saw of the script while it loaded: where it got to, and which files it sourced.
 
+What a script turned out to define, read from the files that loading.bash writes.
+
+What a script can set at its top level that the runtime can neither undo nor work under.
+
+Recognises what bash itself prints when a script goes wrong, such as `tools.sh: line 9: x: unbound variable`.
+"""
+
+import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from mcpsh.base.errors import Location
-from mcpsh.shell import files, trail
+from mcpsh.shell import files
+
+SOURCE_THE_SCRIPT = 'source "$__mcpsh_script"'
+_COMPUTED_WITH_ARGUMENTS = re.compile(r"(?:builtin |command )?(?:source|\.) \S*\$.* ")
+
+
+class TraceStep(NamedTuple):
+    """A command that was about to run. Files are as bash names them."""
+
+    file: str  # empty after the script's end
+    line: int
+    function: str  # "source" at a file's top level
+    last_word: str  # $_, which after a `source` with no arguments is its file
+    command: str  # empty where the trap looked away
+    depth: int
+    folder: str
+    # Only for what may be a `source`: how far the innermost sourced file had come
+    frame_file: str
+    frame_line: int
+
+
+class Sourced(NamedTuple):
+    file: str
+    by: TraceStep
+    number: int  # grows with time
+
+
+def parse_trace(trail: bytes | bytearray) -> list[TraceStep]:
+    fields = iter(os.fsdecode(bytes(trail)).split("\0"))
+    steps = []
+    for file, line, function, word, command, depth, folder, frame, at in zip(*[fields] * 9, strict=False):
+        with suppress(ValueError):  # a script can write anything to a descriptor that it inherited
+            steps.append(TraceStep(file, int(line), function, word, command, int(depth), folder, frame, int(at)))
+    return steps
+
+
+def last_of_script(steps: list[TraceStep]) -> TraceStep | None:
+    """The last step before the EXIT trap, whose commands bash numbers afresh."""
+    last = None
+    for step in steps:
+        if step.file == "environment":  # an exported function, which has no lines
+            continue
+        if not step.file or step.command == SOURCE_THE_SCRIPT:
+            break
+        # Bash 3.2 counts from 0. Others count from 1, and may leave BASH_COMMAND as it was.
+        is_first = step.line == 0 or (last and last.line > step.line == 1 and step.command == last.command)
+        if last and is_first and step.depth <= last.depth:
+            break
+        last = step
+    return last
+
+
+def sourced_files(steps: list[TraceStep], with_functions: Collection[str]) -> list[Sourced]:
+    """In order. A file that only defines functions leaves no step, so it is sought among `with_functions`."""
+    found = {
+        number: after.file
+        for number, (step, after) in enumerate(itertools.pairwise(steps))
+        if after.function == "source" and after.depth > step.depth
+    }
+    unplaced = set(with_functions) - set(found.values()) - {step.file for step in steps if step.function == "source"}
+    by_last_part = {os.path.basename(file): file for file in sorted(unplaced, reverse=True)}
+    silent = [number for number in _source_commands(steps) if number not in found]
+    for number in silent:
+        # Our RETURN trap is a step too, so $_ comes one later.
+        words = [step.last_word for step in steps[number + 2 : number + 3]]
+        last_parts = map(os.path.basename, [*words, *re.findall(r"[^\s\"']+", steps[number].command)])
+        if file := next(filter(unplaced.__contains__, [*words, *map(by_last_part.get, last_parts)]), None):
+            found[number] = file
+            unplaced.remove(file)
+    # What is left was sourced by a computed name and with arguments, most likely in a loop over a glob.
+    nameless = [n for n in silent if n not in found and _COMPUTED_WITH_ARGUMENTS.match(steps[n].command)]
+    found.update(zip(nameless, sorted(unplaced), strict=False))
+    return [Sourced(found[number], steps[number], number) for number in sorted(found)]
+
+
+def _source_commands(steps: list[TraceStep]) -> Iterator[int]:
+    """Less the echoes: in our RETURN trap, BASH_COMMAND may again be the `source` that is returning."""
+    running: dict[int, TraceStep] = {}  # by depth
+    for number, step in enumerate(steps):
+        began = running.pop(step.depth, None)
+        if step.frame_file and not (began and began[:2] == step[:2]):
+            running[step.depth] = step
+            yield number
+
 
 _RUNTIME = f"{Path(__file__).resolve().parent}/"
 # What may follow a takeover without running anything at shutdown
@@ -33,13 +126,15 @@ class Manifest(NamedTuple):
     holds_resources: bool = False  # an EXIT trap, a descriptor or a process: a second copy could clash with it
 
 
-def read(folder: str, steps: list[trail.Step], locate: Callable[[str], Path], script: str, main_loop: str) -> Manifest:
+def read_manifest(
+    folder: str, steps: list[TraceStep], locate: Callable[[str], Path], script: str, main_loop: str
+) -> Manifest:
     """`locate` turns bash's name for a file into a path. `script` is the entry script's text."""
     fields = _take(folder, "variables").split("\0")
     variables = dict(zip(fields[::2], fields[1::2], strict=False))
     lines = [line for line in _take(folder, "functions").split("\n") if line and not line.startswith("__mcpsh_")]
     places = {name: (file, line) for name, line, file in map(_definition, lines)}
-    sourced = trail.sourced_files(steps, {file for file, _ in places.values() if not file.startswith(_RUNTIME)})
+    sourced = sourced_files(steps, {file for file, _ in places.values() if not file.startswith(_RUNTIME)})
     inclusions = [Inclusion(_resolve(each, locate), Location(locate(each.by.file), each.by.line)) for each in sourced]
     positions = _positions(sourced)
     order = sorted(places, key=lambda name: (*positions.get(places[name][0], ()), places[name][1], math.inf))
@@ -68,13 +163,13 @@ def _definition(line: str) -> tuple[str, int, str]:
     return name, int(number), file
 
 
-def _resolve(sourced: trail.Sourced, locate: Callable[[str], Path]) -> Path:
+def _resolve(sourced: Sourced, locate: Callable[[str], Path]) -> Path:
     """Two files may have had the same relative name, from different folders."""
     is_relative = not sourced.file.startswith("/") and os.path.isfile(f"{sourced.by.folder}/{sourced.file}")
     return locate(f"{sourced.by.folder}/{sourced.file}" if is_relative else sourced.file)
 
 
-def _positions(sourced: list[trail.Sourced]) -> dict[str, tuple[int, ...]]:
+def _positions(sourced: list[Sourced]) -> dict[str, tuple[int, ...]]:
     """Where each file would first stand in the entry script, if every `source` were replaced by its file."""
     first: dict[str, tuple[int, ...]] = {}
     latest: dict[str, tuple[int, ...]] = {}
@@ -82,3 +177,69 @@ def _positions(sourced: list[trail.Sourced]) -> dict[str, tuple[int, ...]]:
         latest[file] = (*latest.get(by.frame_file or by.file, ()), by.frame_line or by.line, number)
         first.setdefault(file, latest[file])
     return first
+
+
+class LoadError(NamedTuple):
+    command: str  # a pattern for the command that is to blame
+    cause: str
+    fix: str
+
+
+def _read_only(name: str) -> LoadError:
+    cause = f"the script makes {name} read-only, and mcpsh sets it for each call"
+    return LoadError(rf"(readonly|declare|typeset) .*\b{name}\b", cause, "Give your variable another name.")
+
+
+# By the word that loading.bash refuses with
+LOAD_ERRORS = {
+    "restricted": LoadError(
+        r"set .*-\w*r",
+        "the script turns on restricted mode (`set -r`), in which mcpsh cannot capture output",
+        "Move `set -r` into the functions that need it.",
+    ),
+    "descriptors": LoadError(
+        r"ulimit .*-\w*n|exec .*5[67][<>]",
+        "the script closes descriptor 56 or 57, or puts them out of reach with `ulimit -n`",
+        "Leave descriptors 55 to 57 to mcpsh, or move that command into the functions that need it.",
+    ),
+    "limits": LoadError(
+        r"ulimit ",
+        "bash cannot fork or write a file after loading the script, as under a low `ulimit`",
+        "Move `ulimit` into the functions that need it, and check that the temporary folder has room.",
+    ),
+    "FUNCNEST": LoadError(
+        r".*\bFUNCNEST\b",
+        "the script fixes FUNCNEST so low that mcpsh cannot call a function",
+        "Make it 32 or more.",
+    ),
+    **{name: _read_only(name) for name in ("REPLY", "MCP_CALL_ID", "MCP_CALL_TMPDIR")},
+}
+
+
+# "line" as bash's message catalogues spell it
+_LINE = (
+    "line|Zeile|ligne|línea|línia|linha|liña|riga|regel|linje|rad|rivi|linia|linija|řádek|riadok|sor"
+    "|satır|baris|dòng|строка|рядок|ред|γραμμή|行|列|줄"
+)
+BASH_ERROR_PLACE = rf"(?:[a-z -]+: )?(?:(?:{_LINE}):? ?(?P<line>\d+)|第? ?\d+ ?(?:行|번째 줄|\. sor))\s?[:：] ?"
+
+
+def bash_error_pattern(files: Iterable[str], last_parts: Iterable[str]) -> re.Pattern[str]:
+    """Matches a diagnostic about one of the script's files: other programs say `line 3:` of their own input.
+
+    The group `nameless` is set where bash names no file, and so any other bash could have said it.
+    """
+    known, later = sorted(set(files)), sorted(set(last_parts))
+    names = [*_branches(known), *([f"^(?:.*/)?(?:{'|'.join(_branches(later))})"] if later else [])]
+    nameless = r"^(?P<nameless>(?:\S*/)?bash|environment)"
+    return re.compile(rf"(?:{'|'.join(names)}|{nameless}): (?:{BASH_ERROR_PLACE}|fork: ).*\n?", re.MULTILINE)
+
+
+def _branches(words: list[str]) -> Iterable[str]:
+    """Patterns that together match the sorted words. No two begin alike, so 500 words cost as little as one."""
+    for _, alike in itertools.groupby(words, lambda word: word[:1]):
+        group = list(alike)
+        first, last = min(group), max(group)  # all the others share what these two do
+        start = next((first[:index] for index, letter in enumerate(first) if letter != last[index]), first)
+        rests = [word[len(start) :] for word in group]
+        yield re.escape(start) + (f"(?:{'|'.join(_branches(rests))})" if len(rests) > 1 else "")

@@ -18,8 +18,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.server.dispatcher import Dispatcher, Pending, Reply
 from mcpsh.server.server import Server
 from mcpsh.wire import jsonrpc
-from mcpsh.wire.framing import LineFramer
-from mcpsh.wire.jsonrpc import RpcError
+from mcpsh.wire.jsonrpc import LineFramer, RpcError
 
 _MAX_BACKLOG_BYTES = 16 * 2**20  # past this, no new work starts until the client reads
 _LAST_WORDS_SECONDS = 3.0
@@ -40,7 +39,7 @@ def can_be_polled(descriptor: int) -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(descriptor)
 
 
-class _Writer:
+class _StdoutWriter:
     """Writes without blocking, so that cancellations and signals get through while the client is not reading."""
 
     def __init__(self, descriptor: int, on_reader_gone: Callable[[], None]) -> None:
@@ -126,10 +125,10 @@ class _Writer:
         time.sleep(_PROBE_SECONDS)
 
 
-class _Reader:
+class _StdinReader:
     """Passes on each message as it arrives, and pauses while the client is not reading its replies."""
 
-    def __init__(self, descriptor: int, writer: _Writer, dispatcher: Dispatcher, requests: TaskGroup) -> None:
+    def __init__(self, descriptor: int, writer: _StdoutWriter, dispatcher: Dispatcher, requests: TaskGroup) -> None:
         self._descriptor = descriptor
         self._writer = writer
         self._dispatcher = dispatcher
@@ -194,7 +193,7 @@ class _Reader:
 async def serve(server: Server, wire: tuple[int, int], stop: anyio.Event) -> None:
     """Return when stdin has ended and all is answered, or soon after `stop` is set or stdout's reader goes."""
     source, sink = wire
-    writer = _Writer(sink, stop.set)
+    writer = _StdoutWriter(sink, stop.set)
     dispatcher = Dispatcher(server, server.owner, writer.send)
     reading = anyio.CancelScope()
 
@@ -210,7 +209,7 @@ async def serve(server: Server, wire: tuple[int, int], stop: anyio.Event) -> Non
             everything.start_soon(wind_down)
             async with anyio.create_task_group() as requests:
                 with reading:
-                    await _Reader(source, writer, dispatcher, requests).read_to_end()
+                    await _StdinReader(source, writer, dispatcher, requests).read_to_end()
                 dispatcher.end_input()
             await writer.flush()
             everything.cancel_scope.cancel()

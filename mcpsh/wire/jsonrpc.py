@@ -1,6 +1,10 @@
-"""JSON-RPC 2.0 envelopes and error codes."""
+"""JSON-RPC 2.0 envelopes and error codes.
+
+Splits a byte stream into one message a line, without ever holding more than the limit.
+"""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -125,3 +129,30 @@ def read(message: Any) -> Request | Response:
 
 def notification(method: str, params: Json) -> Json:
     return {"jsonrpc": "2.0", "method": method, "params": params}
+
+
+class LineFramer:
+    def __init__(self, limit: int = MAX_MESSAGE_BYTES) -> None:
+        self._limit = limit
+        self._line = bytearray()
+        self._oversize_head: bytes | None = None  # while set, `_line` keeps only the latest bytes
+
+    def feed(self, chunk: bytes) -> Iterator[bytes | RpcError]:
+        """Each line that the chunk completes, less blank ones, or the error for a line over the limit."""
+        *ends, start = chunk.split(b"\n")
+        for end in ends:
+            self._add(end)
+            line, head = bytes(self._line), self._oversize_head
+            self._line, self._oversize_head = bytearray(), None
+            if head is not None:
+                yield too_large(head, line)
+            elif line and not line.isspace():
+                yield line
+        self._add(start)
+
+    def _add(self, piece: bytes) -> None:
+        self._line += piece
+        if self._oversize_head is None and len(self._line) > self._limit:
+            self._oversize_head = bytes(self._line[:EDGE_BYTES])
+        if self._oversize_head is not None:
+            self._line = self._line[-EDGE_BYTES:]

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from mcpsh.authoring import checks
+from mcpsh.authoring import check
 from tests.support.commands import load, mcpsh
 
 
 def findings(script):
-    return [finding for finding in checks.run(load(script)) if not finding.rule.startswith("SC")]
+    return [finding for finding in check.run(load(script)) if not finding.rule.startswith("SC")]
 
 
 def tool(line, header="", tags=""):

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from mcpsh.authoring import checks, syntax
+from mcpsh.authoring import check
+from mcpsh.script import syntax
 from tests.support import needs
 from tests.support.commands import load, mcpsh
 
@@ -17,7 +18,7 @@ MESSY = (
 
 
 def rules(script):
-    found = checks.run(load(script))
+    found = check.run(load(script))
     return [(finding.rule, finding.where.line) for finding in found if not finding.rule.startswith("SC")]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcpsh.authoring import checks
+from mcpsh.authoring import check
 from tests.support import needs
 from tests.support.commands import load
 
@@ -12,7 +12,7 @@ def tool(name, *tags, body=":"):
 
 
 def rules(script):
-    return [finding.rule for finding in checks.run(load(script))]
+    return [finding.rule for finding in check.run(load(script))]
 
 
 @pytest.mark.parametrize(

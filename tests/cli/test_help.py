@@ -44,5 +44,5 @@ def test_the_starter_passes_check_and_runs(tmp_path):
     mcpsh("new", script)
     assert "no findings" in mcpsh("check", script, "--strict").stdout
     assert mcpsh("call", script, "greet", "name=Ada", "times=2").stdout == "Hello, Ada!\nHello, Ada!\n"
-    assert load(script).catalogue.header.limits.timeout < 60
+    assert load(script).spec.header.limits.timeout < 60
     assert os.access(script, os.X_OK) and "already exists" in mcpsh("new", script, status=2).stderr

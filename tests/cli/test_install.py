@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from mcpsh.authoring.installing import jsonc
+from mcpsh.authoring.install import client_file
 from tests.support.commands import MCPSH, mcpsh
 from tests.support.servers import meta
 
@@ -47,7 +47,7 @@ def install(write, tmp_path):
 
 
 def entry_in(text, client):
-    entry = (tomllib.loads if client == "codex" else jsonc.loads)(text)[CLIENTS[client][1]]["mine"]
+    entry = (tomllib.loads if client == "codex" else client_file.loads)(text)[CLIENTS[client][1]]["mine"]
     if client == "opencode":
         command, *args = entry.pop("command")
         entry |= {"command": command, "args": args, "env": entry.pop("environment")}
@@ -233,7 +233,7 @@ def test_an_entry_with_an_underscore_is_renamed_for_gemini(install, write, tmp_p
     assert "my_tools is now my-tools" in install("gemini", script=[script]).stderr
     assert "Nothing changed" in install("gemini", script=[script]).stdout
     install("gemini", "--name", "a_b", "--force")
-    servers = jsonc.loads(path.read_text())["mcpServers"]
+    servers = client_file.loads(path.read_text())["mcpServers"]
     assert servers.keys() == {"my-tools", "a_b", "a-b"} and "// mine" in path.read_text()
     assert servers["my-tools"]["trust"] and "--read-only" in servers["my-tools"]["args"]
 

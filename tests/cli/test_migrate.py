@@ -40,13 +40,13 @@ def test_migrated(write, tmp_path, name):
     assert (
         "  if [[ $1 == *13* ]]; then\n    printf 'Unlucky.\\nPick another number.\\n'\n    return 1\n  fi\n" in written
     )
-    assert not load(new).catalogue.is_legacy
+    assert not load(new).spec.is_legacy
 
 
 def test_identity_and_the_old_limits_are_kept(write, tmp_path):
     old = install(write)
     mcpsh("migrate", old)
-    catalogue, migrated = load(old).catalogue, load(old.with_name("server.mcpsh.sh")).catalogue
+    catalogue, migrated = load(old).spec, load(old.with_name("server.mcpsh.sh")).spec
     assert catalogue.header[:3] == migrated.header[:3] == ("Old Server", "0.2", "Be brief.")
     assert (catalogue.defaults, migrated.header.limits) == ((900, 2**20, 1, "hide"), (900, None, 1, "hide"))
     assert (catalogue.ttl_ms, catalogue.cache_scope) == (5, "public")
@@ -94,7 +94,7 @@ def test_a_parameter_is_bound_only_where_that_changes_nothing(write, body, is_bo
     book = f"show() {{ echo $seats; }}\ntool_book() {{ {body}; }}\n"
     old = install(write, **{"server.sh": PATHS + SOURCE + OK + book + RUN})
     assert ("already uses a variable called seats" in mcpsh("migrate", old).stdout) != is_bound
-    assert bool(load(old.with_name("server.mcpsh.sh")).catalogue.tools["book"].params) == is_bound
+    assert bool(load(old.with_name("server.mcpsh.sh")).spec.tools["book"].params) == is_bound
 
 
 def test_a_mismatch_is_reported(write):
@@ -214,7 +214,7 @@ declare -F run_mcp_server >/dev/null || source "$core"
     script = gates.install(write, server=checks)
     mcpsh("migrate", script)
     script.with_name("mcpserver_core.sh").unlink()
-    assert list(load(script.with_name("server.mcpsh.sh")).catalogue.tools) == ["look", "drop"]
+    assert list(load(script.with_name("server.mcpsh.sh")).spec.tools) == ["look", "drop"]
 
 
 def test_a_port_that_does_not_load_is_not_written(write, tmp_path):

@@ -38,7 +38,7 @@ def test_a_script_that_only_includes_its_tools_is_run(write, tmp_path, line):
 def test_install_warns_of_the_folders_that_macos_guards(write, tmp_path, platform, folder, cwd, warned):
     script = write("tool_a() { :; }", f"{folder}/tools.sh")
     (tmp_path / cwd).mkdir(exist_ok=True)
-    code = f"import sys, mcpsh.cli.install_command, anyio._backends._asyncio; sys.platform = {platform!r}; mcpsh.cli.main()"
+    code = f"import sys, mcpsh.cli.install, anyio._backends._asyncio; sys.platform = {platform!r}; mcpsh.cli.main()"
     command = [sys.executable, "-c", code, "install", script, "--client", "cursor"]
     done = subprocess.run(command, cwd=tmp_path / cwd, env={"HOME": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 0 and (warned in done.stderr if warned else not done.stderr)

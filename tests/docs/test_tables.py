@@ -9,12 +9,12 @@ import click
 import pytest
 
 from mcpsh import __version__, cli
-from mcpsh.authoring.checks import findings
-from mcpsh.authoring.installing.clients import CLIENTS
+from mcpsh.authoring.check.code import ERRORS, WARNINGS
+from mcpsh.authoring.install.clients import CLIENTS
 from mcpsh.calls import failures, helpers
-from mcpsh.catalogue import params
+from mcpsh.schema import params
 from mcpsh.script import tags
-from mcpsh.wire import revisions
+from mcpsh.wire import protocol
 from tests.support import docs
 from tests.support.commands import load
 from tests.support.needs import ROOT
@@ -61,9 +61,9 @@ def test_flags(name):
 def test_commands_rules_clients_and_versions():
     assert named("commands.md", "Commands", r"`mcpsh (\w+)") == set(cli.COMMANDS)
     rules = {row[0].strip("`"): row[1] for row in docs.rows("check.md", "Rules of check")[2:]}
-    assert rules == dict.fromkeys(findings.ERRORS, "error") | dict.fromkeys(findings.WARNINGS, "warning")
+    assert rules == dict.fromkeys(ERRORS, "error") | dict.fromkeys(WARNINGS, "warning")
     assert named("clients.md", "Clients") == CLIENTS.keys()
-    assert named("../VERSIONS.md", "Versions", r"\d{4}-\d\d-\d\d") == {revisions.STATELESS.name, *revisions.HANDSHAKE}
+    assert named("../VERSIONS.md", "Versions", r"\d{4}-\d\d-\d\d") == {protocol.STATELESS.name, *protocol.HANDSHAKE}
     assert f"mcpsh {__version__}." in (ROOT / "VERSIONS.md").read_text()
 
 

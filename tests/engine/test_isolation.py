@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from mcpsh.shell.lane_states import TRANSITIONS, Event, State
+from mcpsh.shell.worker import TRANSITIONS, SlotEvent, SlotState
 from tests.support import needs
 from tests.support.servers import KIT, eventually, is_alive, pid_in
 
@@ -78,9 +78,9 @@ def test_nothing_outlives_a_host_whose_whole_tree_is_killed(serve, tmp_path):
 
 
 def test_a_lane_can_reach_every_state_and_be_closed_in_each():
-    reached = {State.ORDERED}
+    reached = {SlotState.ORDERED}
     while new := {after for (before, _), after in TRANSITIONS.items() if before in reached} - reached:
         reached |= new
-    assert reached == set(State)
-    assert all(TRANSITIONS[state, Event.CLOSE] is State.CLOSED for state in reached - {State.CLOSED})
-    assert [state for state, event in TRANSITIONS if event is Event.START] == [State.READY]
+    assert reached == set(SlotState)
+    assert all(TRANSITIONS[state, SlotEvent.CLOSE] is SlotState.CLOSED for state in reached - {SlotState.CLOSED})
+    assert [state for state, event in TRANSITIONS if event is SlotEvent.START] == [SlotState.READY]

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from mcpsh.shell import processes
+from mcpsh.shell import process_tree
 from tests.support import needs
 from tests.support.sandboxes import IS_SANDBOXED
 from tests.support.servers import KIT, Stdio, eventually, is_alive, pid_in
@@ -81,7 +81,7 @@ def test_ps_finds_a_session_as_proc_does():
     with subprocess.Popen(["sleep", "100"], start_new_session=True) as child:
         asleep = child.pid, os.getpid(), child.pid, b"sleep", False
         try:
-            for find in (processes.from_ps, processes.in_session):
+            for find in (process_tree.from_ps, process_tree.in_session):
                 eventually(lambda find=find: [each[:5] for each in find(child.pid)] == [asleep])
         finally:
             child.kill()

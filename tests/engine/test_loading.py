@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from mcpsh.base.errors import ScriptError
-from mcpsh.shell import resident
+from mcpsh.shell import process
 from tests.support.commands import MCPSH, listed, load, mcpsh
 from tests.support.servers import Stdio, is_alive
 
@@ -84,7 +84,7 @@ def test_a_locale_that_is_not_utf_8(write):
 
 
 def test_a_script_that_hangs(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(resident, "LOAD_SECONDS", 2)
+    monkeypatch.setattr(process, "LOAD_SECONDS", 2)
     with pytest.raises(ScriptError, match=r"tools\.sh:3: the script was still loading after 2 s"):
         load(write(TOOL + "sleep 1000 & echo $! >pid\nwait\n"))
     assert not is_alive((tmp_path / "pid").read_text())
@@ -92,7 +92,7 @@ def test_a_script_that_hangs(write, tmp_path, monkeypatch):
 
 def test_extglob_and_an_optional_source_are_fine(bash, write):
     script = write("shopt -s extglob\nsource ./optional.sh || true\ntool_a() { case $1 in @(a|b)) ;; esac; }\n")
-    assert list(load(script, bash).catalogue.tools) == ["a"]
+    assert list(load(script, bash).spec.tools) == ["a"]
 
 
 CLEAN = """#!/usr/bin/env bash

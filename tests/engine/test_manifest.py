@@ -3,7 +3,8 @@
 import pytest
 
 from mcpsh.base.errors import ScriptError
-from mcpsh.shell import diagnostics, resident
+from mcpsh.shell import process
+from mcpsh.shell.manifest import bash_error_pattern
 from tests.support import needs
 from tests.support.commands import load
 from tests.support.servers import eventually
@@ -37,7 +38,7 @@ PATH=$PWD:$PATH source found.sh
 name=end; source "./$name.sh"
 """)
     loaded = load(script, bash)
-    assert list(loaded.catalogue.tools) == "first z inner x last middle called given q p found late below end".split()
+    assert list(loaded.spec.tools) == "first z inner x last middle called given q p found late below end".split()
     found = [
         (str(file.relative_to(script.parent))[:-3], at.file.stem, at.line) for file, at in loaded.manifest.inclusions
     ]
@@ -63,7 +64,7 @@ def test_many_files_in_a_loop(bash, write):
         write(tool(name), f"parts/{name}.sh")
     for arguments in ("", "word"):
         loaded = load(write(f'for part in "$PWD"/parts/*.sh; do source "$part" {arguments}; done'), bash)
-        assert list(loaded.catalogue.tools) == [each.file.stem for each in loaded.manifest.inclusions] == names
+        assert list(loaded.spec.tools) == [each.file.stem for each in loaded.manifest.inclusions] == names
 
 
 def test_a_long_loop_runs_untrapped_and_sees_what_it_would_in_bash(bash, write):
@@ -142,7 +143,7 @@ def test_the_place_of_a_failure_after_a_long_loop(bash, write, monkeypatch):
         load(write(f'{TOOL}\nsource "$PWD/loop.sh"\nexit 1'), bash)
     with pytest.raises(ScriptError, match=r"tools\.sh:2: the script exited .* in or after the loop"):
         load(write(f"{TOOL}\n{LOOP}\nexit 1"), bash)
-    monkeypatch.setattr(resident, "LOAD_SECONDS", 2)
+    monkeypatch.setattr(process, "LOAD_SECONDS", 2)
     with pytest.raises(ScriptError, match=r"tools\.sh:2: the script was still loading"):
         load(write(f"{TOOL}\nwhile :; do :; done"), bash)
 
@@ -182,7 +183,7 @@ def test_a_lock_is_free_for_the_next_version(serve, write, tmp_path):
 
 def test_diagnostics_name_exactly_the_scripts_files():
     files = ["/a/b.sh", "/a/b.sh.d/c", "/a/b+", "./b.sh", *(f"/many/{number}.sh" for number in range(500))]
-    pattern = diagnostics.pattern(files, ["late.sh", "later.sh"])
+    pattern = bash_error_pattern(files, ["late.sh", "later.sh"])
     for name in [*files, "late.sh", "/x/later.sh"]:
         assert pattern.fullmatch(f"{name}: line 3: oops\n")
     for name in ["/a/b", "/many/500.sh", "/a/bb", "plate.sh"]:

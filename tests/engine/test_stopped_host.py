@@ -49,7 +49,7 @@ def test_a_call(write, tmp_path):
 
 def test_a_load(write, tmp_path):
     script = write(f"{WAIT}; seq 100000 | tr -d '\\n'\ntool_a() {{ echo loaded; }}")
-    with Stdio(script, "--cwd", tmp_path, wrapper=with_constant("mcpsh.shell.resident", "LOAD_SECONDS", 4)) as server:
+    with Stdio(script, "--cwd", tmp_path, wrapper=with_constant("mcpsh.shell.process", "LOAD_SECONDS", 4)) as server:
         eventually((tmp_path / "began").exists)
         with stopped(server, 4.2):
             (tmp_path / "go").touch()

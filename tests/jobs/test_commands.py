@@ -65,7 +65,7 @@ def test_wrong_commands(words, said):
 
 @pytest.mark.parametrize("tag", ["@background on why this exists", "@ask Bob", "@ask who object Who?"])
 def test_prose_that_looks_like_these_tags_only_warns(write, tag):
-    catalogue = load(write(f"# {tag}\ntool_a() {{ :; }}")).catalogue
+    catalogue = load(write(f"# {tag}\ntool_a() {{ :; }}")).spec
     assert len(catalogue.warnings) == 1 and not (catalogue.tools["a"].background or catalogue.tools["a"].asks)
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from mcpsh.base.errors import ScriptError
 from mcpsh.sandbox import policy
-from mcpsh.script import sandbox_tag
-from mcpsh.script.comments import SourceFile
+from mcpsh.script import guards
+from mcpsh.script.scanner import SourceFile
 from tests.support import sandbox_kernel
 from tests.support.sandboxes import RUN
 
@@ -96,7 +96,7 @@ def test_a_folder_from_which_the_server_imports(place):
 )
 def test_a_tag_that_would_be_missed(code):
     with pytest.raises(ScriptError, match="first comment"):
-        sandbox_tag.of_entry_script(SourceFile(Path("a.sh"), code))
+        guards.sandbox_tags(SourceFile(Path("a.sh"), code))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_tag_that_would_be_missed(code):
     ],
 )
 def test_prose(code):
-    assert sandbox_tag.of_entry_script(SourceFile(Path("a.sh"), code)) == []
+    assert guards.sandbox_tags(SourceFile(Path("a.sh"), code)) == []
 
 
 def test_sourced_files(place):

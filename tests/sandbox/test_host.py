@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from mcpsh.config.toml_file import Script
+from mcpsh.config.resolving import ScriptConfig
+from mcpsh.jobs.postgres import Workers
 from mcpsh.jobs.runners import Runners
-from mcpsh.jobs.workers import Workers
-from mcpsh.sandbox import links
+from mcpsh.sandbox import paths
 from mcpsh.shell import files
 from tests.support.commands import MCPSH, load
 from tests.support.postgres import Postgres
@@ -50,7 +50,7 @@ def test_a_link_that_came_after_the_check_is_not_followed(place):
     os.mkfifo(place / "in/pipe")
     for name in ("folder/file", "link", "pipe"):
         with pytest.raises(OSError):
-            links.open_plainly(place / "in" / name)
+            paths.open_plainly(place / "in" / name)
 
 
 def test_a_pipe_that_was_swapped_is_not_opened(place):
@@ -169,5 +169,5 @@ def test_a_worker_is_confined(place):
 def test_a_job_is_not_taken_under_another_policy(place, takers):
     script = place.script("# It has no tag.", f"# @background\n{RUN}")
     loads = [load(script, MCPSH_SANDBOX=words) for words in ("", "on", "net=*", "on")]
-    versions = [takers.version(Script(script), each, each.catalogue.tools["run"]) for each in loads]
+    versions = [takers.version(ScriptConfig(script), each, each.spec.tools["run"]) for each in loads]
     assert len(set(versions)) == 3 and versions[1] == versions[3]

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from mcpsh.calls.asking import state
-from mcpsh.calls.asking.dialogue import Dialogue
+from mcpsh.calls import elicitation
+from mcpsh.calls.elicitation import Elicitation
 from tests.support.servers import KIT, SECRET, STATELESS, Stdio, accept, meta
 
 
@@ -167,9 +167,9 @@ def test_tampered_expired_or_transplanted_state_is_refused(monkeypatch):
         ):
             assert reply["error"]["code"] == -32602 and "not issued" in reply["error"]["message"]
         with monkeypatch.context() as past:
-            past.setattr(time, "time", lambda now=time.time(): now - state.LIFETIME_SECONDS - 2)  # noqa: B008
-            old = state.seal(
-                Dialogue(),
+            past.setattr(time, "time", lambda now=time.time(): now - elicitation.LIFETIME_SECONDS - 2)  # noqa: B008
+            old = elicitation.seal(
+                Elicitation(),
                 key.encode(),
                 {"server": "kit", "caller": "owner", "tool": "confirmed", "arguments": arguments},
             )

@@ -44,14 +44,14 @@ def test_the_rest_of_the_script_runs_at_shutdown(write, bash, tmp_path):
 
 def test_unlisted_functions_stay_unlisted_when_the_list_comes_from_the_environment(write):
     script = install(write, **{"server.sh": "MCP_TOOLS_LIST_FILE=${MCP_TOOLS_LIST_FILE:-none}\n" + OTHERS + OK})
-    assert list(load(script, MCP_TOOLS_LIST_FILE="tools.json").catalogue.tools) == ["probe", "book"]
+    assert list(load(script, MCP_TOOLS_LIST_FILE="tools.json").spec.tools) == ["probe", "book"]
 
 
 def test_a_script_that_only_mentions_the_old_sdk_is_not_legacy(write):
     script = write(
         'tool_a() { echo "no more; run_mcp_server is gone"; }\n[[ $0 != "$BASH_SOURCE" ]] || tool_guard() { :; }'
     )
-    assert list(load(script, MCP_TOOLS_LIST_FILE="/inherited").catalogue.tools) == ["a"]
+    assert list(load(script, MCP_TOOLS_LIST_FILE="/inherited").spec.tools) == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -101,4 +101,4 @@ def test_a_script_is_sourced_once(write, tmp_path, script, is_legacy):
         "unused.sh": "old() {\n  run_mcp_server\n}",
     }
     entry = install(write, **libraries, **{"server.sh": f"echo >>{tmp_path}/loads\n{script}\n"})
-    assert load(entry).catalogue.is_legacy == is_legacy and (tmp_path / "loads").read_text() == "\n"
+    assert load(entry).spec.is_legacy == is_legacy and (tmp_path / "loads").read_text() == "\n"

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from mcpsh.authoring import migration
+from mcpsh.authoring import migrate
 from mcpsh.base.errors import ScriptError
 from tests.support.commands import load, mcpsh
 from tests.support.legacy_gates import ASKS_HOOK, CALLS, DROP, WRAP, install, ran_in_bash, ran_in_mcpsh
@@ -60,7 +60,7 @@ def test_a_hook_needs_no_core_and_leaves_tools_their_names(write):
 
 def test_functions_that_the_core_never_asks_are_no_hooks(write):
     script = install(write, server="mcp_before_tool_call() { false; }\ntool_look_cancel() { :; }")
-    assert not any(tool.wrapper for tool in load(script).catalogue.tools.values())
+    assert not any(tool.wrapper for tool in load(script).spec.tools.values())
 
 
 def test_the_cancel_hook_runs_on_cancellation_only(either, bash, tmp_path):
@@ -198,7 +198,7 @@ def test_a_gate_that_cannot_be_honoured_stops_the_load(write, slots, said):
     ],
 )
 def test_a_harmless_fork_loads(write, slots):
-    tools = load(install(write, **slots)).catalogue.tools
+    tools = load(install(write, **slots)).spec.tools
     assert {name: tool.wrapper for name, tool in tools.items()} == {"look": None, "drop": None}
 
 
@@ -222,7 +222,7 @@ def test_a_harmless_fork_loads(write, slots):
 )
 def test_stderr_goes_where_the_core_sent_it(write, dispatch, stderr):
     script = install(write, core='run() { "$1" "$2"; }', dispatch=dispatch)
-    assert load(script).catalogue.defaults.stderr == stderr
+    assert load(script).spec.defaults.stderr == stderr
 
 
 def test_an_empty_list_is_served(write):
@@ -286,7 +286,7 @@ def test_no_call_that_the_original_refuses_runs(write):
         scripts = {"served": original}
         try:
             port = original.with_name("port.sh")
-            port.write_text(migration.rewrite(load(original), port).script)
+            port.write_text(migrate.rewrite(load(original), port).script)
             scripts["ported"] = port
         except ScriptError:
             outcomes["not ported"] += 1

@@ -174,4 +174,4 @@ def test_a_stray_newer_tag_leaves_the_header_in_force(write, stray):
 def test_the_header_of_a_library_that_serves_nothing_is_left_alone(write):
     write("# @timeout whenever\n# @requires bash 4\n\nhelp() { :; }", "lib.sh")
     loaded = load(write('source "$MCP_SCRIPT_DIR/lib.sh"\ntool_a() { :; }'))
-    assert not loaded.catalogue.warnings and not loaded.all_missing()
+    assert not loaded.spec.warnings and not loaded.all_missing()

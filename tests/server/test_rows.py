@@ -63,7 +63,7 @@ def test_the_schema_of_nested_fields(write):
         "owner.name? string",
         "at.x number",
     ]
-    schema = load(write("".join(f"# @returns {tag}\n" for tag in tags) + "tool_a() { :; }")).catalogue.tools["a"].output
+    schema = load(write("".join(f"# @returns {tag}\n" for tag in tags) + "tool_a() { :; }")).spec.tools["a"].output
     columns = {
         "id": {"type": "integer", "description": "The id"},
         "tags": {"type": "array", "items": {"type": "string"}},
@@ -82,7 +82,7 @@ def test_the_schema_of_nested_fields(write):
 @pytest.mark.parametrize("names", [["disk", "disk.free"], ["disk.free", "disk"], ["p99.9"]])
 def test_a_name_with_a_dot_that_cannot_be_a_path(write, names):
     script = write("".join(f"# @returns {name} number\n" for name in names) + "tool_a() { :; }")
-    assert load(script).catalogue.tools["a"].output.document["required"] == names
+    assert load(script).spec.tools["a"].output.document["required"] == names
 
 
 @pytest.mark.parametrize("first", ["a string[]", "a[].b string"])

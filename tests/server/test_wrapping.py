@@ -98,15 +98,15 @@ def test_a_line_is_reported_while_the_tool_runs_and_a_flood_is_thinned(server, t
 )
 def test_a_wrong_use_of_these_tags_only_warns(write, tag, said):
     script = write(f"# Does it.\n# {tag}\n# @readonly unlike @progress\ntool_a() {{ :; }}")
-    [warning] = load(script).catalogue.warnings
+    [warning] = load(script).spec.warnings
     assert warning.where.line == 2 and said in str(warning)
     assert "[load-warning]" in mcpsh("check", script).stdout
 
 
 def test_the_same_words_in_older_scripts_keep_their_meaning(write):
     header = "# A server.\n# @timeout 5\n# @progress half done\n\n"
-    catalogue = load(write(f"{header}# @param x string flags=a,b are allowed\ntool_a() {{ :; }}")).catalogue
+    catalogue = load(write(f"{header}# @param x string flags=a,b are allowed\ntool_a() {{ :; }}")).spec
     assert catalogue.header.limits.timeout == 5
     assert catalogue.tools["a"].params[0].schema["description"] == "flags=a,b are allowed"
-    catalogue = load(write("# Does it.\n# @title Mine\n\ntool_a() { :; }")).catalogue
+    catalogue = load(write("# Does it.\n# @title Mine\n\ntool_a() { :; }")).spec
     assert (catalogue.header.title, catalogue.tools["a"].title) == (None, "Mine")

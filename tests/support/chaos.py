@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 
 import psycopg
 
-from mcpsh.jobs.workers import SILENT_SECONDS
+from mcpsh.jobs.postgres import SILENT_SECONDS
 from tests.support.servers import EVERY_CAPABILITY, SECRET, Result, Server, Stdio, eventually, of_each
 
 TAKES_TASKS = {**EVERY_CAPABILITY, "extensions": {"io.modelcontextprotocol/tasks": {}}}

@@ -104,9 +104,9 @@ def main():
         del sys.argv[0]
 
     from mcpsh import cli
-    from mcpsh.shell import processes
+    from mcpsh.shell import process_tree
 
-    processes.HAS_PROC = False
+    process_tree.HAS_PROC = False
     return cli.main()
 
 

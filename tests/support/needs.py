@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from mcpsh.sandbox import support
+from mcpsh.sandbox import kernel
 
 ROOT = Path(__file__).parents[2]
 BASHES = ["bash", *os.environ.get("TEST_BASHES", "").split(":")]
@@ -44,7 +44,7 @@ def linux():
 
 
 def what_a_sandbox_lacks():
-    if sys.platform != "linux" or support.landlock_abi() < 6:
+    if sys.platform != "linux" or kernel.landlock_abi() < 6:
         return "needs Linux 6.12 or later, with Landlock"
     return None if find_spec("nono_py") else "needs the extra `sandbox`"
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
-from mcpsh.access import BadToken
-from mcpsh.access.callers import Callers
+from mcpsh.auth import BadToken
+from mcpsh.auth.callers import Callers
 from mcpsh.base import text
 from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
@@ -130,7 +130,7 @@ def test_a_broken_file_keeps_the_last_good_one_and_an_empty_one_admits_nobody(tm
 
 
 def test_a_change_that_could_not_be_read_is_tried_again(callers, monkeypatch):
-    monkeypatch.setattr("mcpsh.access.callers._RETRY_SECONDS", 0)
+    monkeypatch.setattr("mcpsh.auth.callers._RETRY_SECONDS", 0)
     log, errors = Log(Redactor()), []
     log.send_to(errors.append, logging.ERROR)
 

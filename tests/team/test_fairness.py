@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcpsh.calls.caller import Caller, Grant
-from mcpsh.calls.slots import Slots
-from mcpsh.transports.http.shares import Shares
+from mcpsh.calls.limiter import Slots
+from mcpsh.transports.http_access import Shares
 from tests.support.servers import eventually, pid_in, shortened
 from tests.support.team import TAKES_TASKS, Team, write_callers
 
-SHARES = "mcpsh.transports.http.shares"
+SHARES = "mcpsh.transports.http_access"
 ONE_AN_HOUR = 1 / 3600
 
 

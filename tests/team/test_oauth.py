@@ -18,7 +18,7 @@ from tests.support.servers import eventually, meta, request, shortened
 from tests.support.team import RESOURCE, TEAM, Issuer, Team
 
 METADATA = "/.well-known/oauth-protected-resource/team/mcp"
-HURRIED = shortened("mcpsh.access.issuer", _PAUSE_SECONDS=0.01, _FRESH_SECONDS=0.2, _RETRY_SECONDS=0.2)
+HURRIED = shortened("mcpsh.auth.oauth", _PAUSE_SECONDS=0.01, _FRESH_SECONDS=0.2, _RETRY_SECONDS=0.2)
 
 
 @pytest.fixture(scope="module")

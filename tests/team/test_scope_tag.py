@@ -12,7 +12,7 @@ TOOL = "tool_a() { :; }\n"
 def test_the_headers_and_the_functions_own_add_up(write):
     write("# @scope lib\n\n# @scope own\ntool_b() { :; }\ntool_c() { :; }\n", "lib.sh")
     script = write(f"# @scope all\n\nsource ./lib.sh\n# @Scope: x, y  (why)\n# @scope z # why\n{TOOL}")
-    scopes = {name: " ".join(tool.scopes) for name, tool in load(script).catalogue.tools.items()}
+    scopes = {name: " ".join(tool.scopes) for name, tool in load(script).spec.tools.items()}
     assert scopes == {"a": "all x y z", "b": "all lib own", "c": "all lib"}
 
 
@@ -63,12 +63,12 @@ def test_a_scope_that_would_not_hold_stops_the_load(write, script, library, caus
     ids=range(6),
 )
 def test_prose_is_no_scope(write, script):
-    assert load(write(script)).catalogue.tools["a"].scopes == ()
+    assert load(write(script)).spec.tools["a"].scopes == ()
 
 
 def test_a_scope_holds_in_what_looks_like_a_here_document(write):
     script = write(f"usage='\nrun <<EOF\n'\n# @scope admin\n{TOOL}: <<EOF\nEOF\n")
-    assert load(script).catalogue.tools["a"].scopes == ("admin",)
+    assert load(script).spec.tools["a"].scopes == ("admin",)
 
 
 def test_scopes_that_no_caller_can_lack_get_a_warning(tmp_path):

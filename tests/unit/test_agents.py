@@ -1,7 +1,7 @@
 import pytest
 from mcp.client.session import DEFAULT_CLIENT_INFO
 
-from mcpsh.calls.fitting.agents import ADDED_ARGUMENTS, AGENTS, is_agent
+from mcpsh.calls.agents import ADDED_ARGUMENTS, AGENTS, is_agent
 from tests.support.needs import ROOT
 
 PROXIED = ["", " (via mcp-remote 0.1.37)"]

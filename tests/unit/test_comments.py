@@ -5,9 +5,9 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcpsh.base.errors import Location, Problem
-from mcpsh.catalogue.schemas import Schema
-from mcpsh.script import comments, reading, tags
+from mcpsh.base.errors import Diagnostic, Location
+from mcpsh.schema.validation import Schema
+from mcpsh.script import reader, scanner, tags
 
 WORDS = st.sampled_from(
     """a b? PATH string integer number boolean object operand path int[] string[] object[] default= default=1 default=a,b default=[1]
@@ -30,9 +30,9 @@ TAG_LINES = st.tuples(
 )
 def test_tags_give_a_sound_catalogue_or_located_problems(lines):
     path = Path("/nowhere/tools.sh")
-    source = comments.SourceFile(path, "\n".join([*lines, "tool_a() { :; }"]))
-    catalogue = reading.read_catalogue({path: source}, {"tool_a": Location(path, len(source.lines))}, ())
-    assert all(isinstance(problem, Problem) and problem.fix for problem in catalogue.errors)
+    source = scanner.SourceFile(path, "\n".join([*lines, "tool_a() { :; }"]))
+    catalogue = reader.read_spec({path: source}, {"tool_a": Location(path, len(source.lines))}, ())
+    assert all(isinstance(problem, Diagnostic) and problem.fix for problem in catalogue.errors)
     for entry in catalogue.entries:
         entry.input.verify()
         for param in entry.params:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcpsh.catalogue.schemas import Schema
+from mcpsh.schema.validation import Schema
 
 GOOD = {
     "date": ["2024-02-29", "0000-02-29"],

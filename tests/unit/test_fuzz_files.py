@@ -7,10 +7,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mcpsh.access import callers
-from mcpsh.authoring.installing.client_file import ClientFile
+from mcpsh.auth import callers
+from mcpsh.authoring.install.client_file import ClientFile
 from mcpsh.base.errors import McpshError
-from mcpsh.config import names, resolving
+from mcpsh.config import kinds, resolving
 from mcpsh.config.settings import OPTIONS
 from tests.support.strategies import VALUES, soup
 
@@ -79,7 +79,7 @@ def test_any_callers_file(folder, content):
     else:
         assert [grant.name for grant in grants] == list(tomllib.loads(content))
         assert len({grant.digest for grant in grants}) == len(grants)
-        assert all(grant.name != names.OWNER and all(map(names.is_scope, grant.scopes)) for grant in grants)
+        assert all(grant.name != kinds.OWNER and all(map(kinds.is_scope, grant.scopes)) for grant in grants)
 
 
 @st.composite

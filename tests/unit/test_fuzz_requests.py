@@ -14,17 +14,16 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from pydantic_core import SchemaValidator
 from starlette.requests import Request
 
-from mcpsh.access.oauth import AccessTokens
+from mcpsh.auth.oauth import AccessTokens
+from mcpsh.calls import read_tool
 from mcpsh.calls.caller import Caller
 from mcpsh.calls.failures import Failed
-from mcpsh.calls.paging import reader
-from mcpsh.calls.paging.cutting import Budget
-from mcpsh.calls.paging.spool import Spool
-from mcpsh.catalogue.plain import surely_fits
-from mcpsh.catalogue.validators import Validator
+from mcpsh.calls.paging import Budget, Spool
 from mcpsh.config.settings import Settings
-from mcpsh.transports.http.guards import Access, Refusal
-from mcpsh.wire import params, trace_context
+from mcpsh.schema.keywords import Validator
+from mcpsh.schema.validation import surely_fits
+from mcpsh.transports.http_access import Access, Refusal
+from mcpsh.wire import protocol
 from mcpsh.wire.jsonrpc import RpcError
 from tests.support.strategies import SCALARS, VALUES, soup
 
@@ -40,7 +39,7 @@ def shaped_like(kind):
     return st.sampled_from(kind.get("expected", ["a", {}])) | VALUES
 
 
-METHODS = [each for each in vars(params).values() if isinstance(each, params.Params)]
+METHODS = [each for each in vars(protocol).values() if isinstance(each, protocol.Params)]
 
 
 @given(st.one_of([st.tuples(st.just(method), shaped_like(method.schema)) for method in METHODS]))
@@ -88,7 +87,7 @@ PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 @given(st.integers(0, 55), soup(*"0fF-", "ff", "0" * 16, "0" * 32, most=1), soup("a=b", ",") | VALUES)
 def test_a_trace_context_is_dropped_unless_opentelemetry_can_read_it(at, piece, state):
     parent = PARENT[:at] + piece + PARENT[at + len(piece) :]
-    kept = trace_context.of({"traceparent": parent, "tracestate": state})
+    kept = protocol.trace_context_of({"traceparent": parent, "tracestate": state})
     assert kept or parent != PARENT
     assert all(value.isascii() and value.isprintable() for value in kept.values())
     read = TraceContextTextMapPropagator().extract({"traceparent": kept.get("traceparent", "")})
@@ -118,7 +117,7 @@ def test_any_wrong_token_gets_a_401(scheme, token, has_an_issuer):
         authority._issuer.keys_for = no_keys  # and so nothing is fetched
         way_in = {"token": None, "authority": authority} if has_an_issuer else {"token": "secret!", "authority": None}
         settings, directory = OAUTH if has_an_issuer else Settings(), SimpleNamespace(lists={})
-        access = Access(SimpleNamespace(settings=settings, directory=directory, owner=Caller(), **way_in))
+        access = Access(SimpleNamespace(settings=settings, registry=directory, owner=Caller(), **way_in))
         headers = [(b"host", b"localhost"), (b"authorization", (scheme + token).encode())]
         try:
             return await access.caller_of(Request({"type": "http", "headers": headers}))
@@ -138,7 +137,7 @@ async def read(arguments):
     with closing(Spool()) as spool:
         output = spool.begin(Caller().name)
         output.append(OUTPUT.encode())
-        return await reader.read(spool, None, Caller(), Budget(1000, 10), {"id": output.id, **arguments})
+        return await read_tool.read(spool, None, Caller(), Budget(1000, 10), {"id": output.id, **arguments})
 
 
 @given(st.fixed_dictionaries({}, optional={"offset": st.integers(0, 200) | VALUES, "pattern": PATTERNS | VALUES}))

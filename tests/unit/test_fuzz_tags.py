@@ -8,17 +8,17 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from mcpsh.base import jsontext
-from mcpsh.base.errors import Location, Mistake, ScriptError
+from mcpsh.base.errors import Location, ParseError, ScriptError
 from mcpsh.base.redactor import Redactor
 from mcpsh.calls import arguments, helpers
-from mcpsh.calls.helpers.notes import Notes
+from mcpsh.calls.notes import Notes
 from mcpsh.calls.running import Invocation
-from mcpsh.catalogue import nesting
-from mcpsh.config import names
+from mcpsh.config import kinds
 from mcpsh.sandbox import policy
-from mcpsh.script import reading, sandbox_tag, scopes
-from mcpsh.script.comments import SourceFile
-from mcpsh.shell.messages import Message
+from mcpsh.schema.fields import tidy_result
+from mcpsh.script import guards, reader
+from mcpsh.script.scanner import SourceFile
+from mcpsh.shell.request import HelperMessage
 from tests.support.strategies import VALUES, soup
 
 SCRIPT = Path("/no-such-folder/tools.sh")
@@ -29,7 +29,7 @@ def tool_under(*tags):
     lines = ["# Tools.", "", *(f"# {tag}".replace("\n", "\n#   ") for tag in tags), "tool_a() { :; }"]
     source = SourceFile(SCRIPT, "\n".join(lines))
     sources, functions = {SCRIPT: source}, {"tool_a": Location(SCRIPT, len(source.lines))}
-    catalogue = scopes.applied(reading.read_catalogue(sources, functions, ()), sources, functions)
+    catalogue = guards.with_scopes(reader.read_spec(sources, functions, ()), sources, functions)
     assert all(problem.cause and problem.fix for problem in catalogue.errors)
     return None if catalogue.errors else catalogue.tools["a"]
 
@@ -53,7 +53,7 @@ GRANT = st.builds(
 def test_a_policy_that_is_understood_says_the_same_when_written_out(folder, words):
     try:
         found = policy.parse(words, {"A": "a b"}, folder).resolved(policy.real)
-    except Mistake as mistake:
+    except ParseError as mistake:
         assert mistake.cause and mistake.fix
     else:
         again = policy.parse(" ".join(found.words()), {}, folder).resolved(policy.real)
@@ -67,7 +67,7 @@ LINES = soup("#", "# ", "@sandbox", "@sandbx", " net=*", "\n", "\n\n", "tool_a()
 @example(f"source {'x' * 300}.sh", "")
 def test_a_sandbox_tag_is_applied_or_refused_whatever_is_around_it(before, after):
     try:
-        tags = sandbox_tag.of_entry_script(SourceFile(SCRIPT, f"{before}\n# @sandbox\n{after}"))
+        tags = guards.sandbox_tags(SourceFile(SCRIPT, f"{before}\n# @sandbox\n{after}"))
     except ScriptError as error:
         assert "\n  fix: " in str(error)
     else:
@@ -78,7 +78,7 @@ def test_a_sandbox_tag_is_applied_or_refused_whatever_is_around_it(before, after
 @given(soup("db:read", "a", " ", ",", "(", " #", "@scope", "@scopes ", ":"))
 def test_a_scope_tag_guards_its_tool_or_is_refused(words):
     if tool := tool_under(f"@scope {words}"):
-        assert tool.scopes and all(names.is_scope(scope) and scope in words for scope in tool.scopes)
+        assert tool.scopes and all(kinds.is_scope(scope) and scope in words for scope in tool.scopes)
 
 
 TYPES = st.sampled_from(["string", "integer", "number", "boolean", "object", "string[]", "integer[]", "object[]"])
@@ -97,8 +97,8 @@ def test_returns_tags_give_a_sound_schema_or_are_refused(tags, value):
     if tool := tool_under(*tags):
         schema = tool.output.written
         Draft202012Validator.check_schema(schema, format_checker=None)
-        once = nesting.tidied(value, schema)
-        assert nesting.tidied(once, schema) == once
+        once = tidy_result(value, schema)
+        assert tidy_result(once, schema) == once
         assert all(error.message for error in tool.output.errors(once))
 
 
@@ -118,10 +118,10 @@ def test_any_rows_are_read_or_blamed_on_their_author(tags, flags, content):
         schema = tool.output.written
         invocation = Invocation("id", "a", "tool_a", "{}", {}, {}, 1, 10_000, output_schema=schema)
         notes = Notes(invocation, None, Redactor(), Path)
-        helpers.hear(Message("mcp_rows", "tools.sh", 1, [b"rows", *flags], content.encode()), notes)
+        helpers.hear(HelperMessage("mcp_rows", "tools.sh", 1, [b"rows", *flags], content.encode()), notes)
         notes.finish()
         if not (notes.misuse or notes.output_fault or notes.has_too_many_rows):
-            value = nesting.tidied(notes.fields, schema)
+            value = tidy_result(notes.fields, schema)
             assert isinstance(value["rows"], list) and jsontext.parse(jsontext.compact_ascii(value)) == value
             assert all(error.message for error in tool.output.errors(value))
 

@@ -3,7 +3,7 @@
 import pytest
 from mcp.shared.inbound import find_invalid_x_mcp_header
 
-from mcpsh.catalogue.schemas import Schema
+from mcpsh.schema.validation import Schema
 
 
 def marked(name="Zone", json_type="string"):

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
 from mcpsh.calls import helpers
-from mcpsh.calls.asking.questions import Question
 from mcpsh.calls.context import Host, Relay
+from mcpsh.calls.elicitation import Question
 from mcpsh.calls.failures import Failure
-from mcpsh.calls.helpers.notes import Notes
+from mcpsh.calls.notes import Notes
 from mcpsh.calls.running import Invocation
-from mcpsh.shell import messages
+from mcpsh.shell.request import read_message
 from mcpsh.wire import jsonrpc
 
 HELPER_WORDS = st.sampled_from(
@@ -28,7 +28,7 @@ def test_any_helper_message_is_understood_or_blamed_on_its_author(tmp_path_facto
     folder = tmp_path_factory.getbasetemp()
     whole = b"".join(field + b"\0" for field in (helper.encode(), b"tools.sh", b"3", *words))
     (folder / "message-1-1").write_bytes(whole[:cut])
-    message = messages.collect(str(folder), "1-1")
+    message = read_message(str(folder), "1-1")
     assert cut < len(whole) or message[:4] == (helper, "tools.sh", 3, words)
     output = {"properties": {"x": {"type": "array", "items": {"type": "number"}}}}
     invocation, redactor = Invocation("id", "a", "tool_a", "{}", {}, {}, 1, 100, output_schema=output), Redactor()

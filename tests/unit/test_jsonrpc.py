@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mcpsh.wire import jsonrpc
-from mcpsh.wire.framing import LineFramer
+from mcpsh.wire.jsonrpc import LineFramer
 from tests.support.strategies import VALUES
 
 

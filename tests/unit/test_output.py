@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from mcpsh.base import text
 from mcpsh.base.redactor import Redactor
-from mcpsh.calls.capture import Capture
+from mcpsh.calls.output import Capture
 
 
 @given(st.lists(st.text("ab\n", max_size=30), max_size=8), st.integers(1, 40))

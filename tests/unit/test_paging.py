@@ -10,13 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcpsh.base.redactor import Redactor
+from mcpsh.calls import read_tool
 from mcpsh.calls.caller import Caller, Grant
 from mcpsh.calls.failures import Failed
-from mcpsh.calls.paging import reader
-from mcpsh.calls.paging.cutting import Budget
-from mcpsh.calls.paging.spool import Expired, Spool
-from mcpsh.calls.paging.transcript import Transcript
-from mcpsh.calls.streams import AsOnATerminal
+from mcpsh.calls.output import TerminalStream
+from mcpsh.calls.paging import Budget, Expired, Spool, Transcript
 
 SECRET = "s3cret/key"
 OUTPUTS = st.lists(
@@ -33,7 +31,7 @@ def recorded(spool, output, budget, chunk):
     redactor, data = Redactor(), output.encode()
     redactor.add(SECRET)
     transcript = Transcript(budget, lambda: spool.begin("me"))
-    stream = AsOnATerminal(redactor, transcript.feed)
+    stream = TerminalStream(redactor, transcript.feed)
     for start in range(0, len(data), chunk):
         stream.feed(data[start : start + chunk])
     stream.close()
@@ -42,7 +40,7 @@ def recorded(spool, output, budget, chunk):
 
 async def followed(spool, budget, arguments):
     while True:
-        page = await reader.read(spool, None, caller("me"), budget, arguments)
+        page = await read_tool.read(spool, None, caller("me"), budget, arguments)
         shown, _, note = (page.text + "".join(item["content"]["text"] for item in page.items)).rpartition("[… ")
         yield shown
         if not (found := re.search(r"with (\{.*\})\.", note)):
@@ -115,9 +113,9 @@ def test_the_oldest_goes_first_and_an_output_belongs_to_its_caller():
             for output in outputs:
                 output.append(b"x" * 40)
             assert [output.is_lost for output in outputs] == [True, False, False]
-            assert (await reader.read(spool, None, caller("me"), Budget(), {"id": outputs[1].id})).text == "x" * 40
+            assert (await read_tool.read(spool, None, caller("me"), Budget(), {"id": outputs[1].id})).text == "x" * 40
             for who, output in (("me", outputs[0]), ("another", outputs[1])):
                 with pytest.raises(Failed, match="resource_not_found"):
-                    await reader.read(spool, None, caller(who), Budget(), {"id": output.id})
+                    await read_tool.read(spool, None, caller(who), Budget(), {"id": output.id})
 
     anyio.run(check)

@@ -5,9 +5,9 @@ import itertools
 import pytest
 from pydantic_core import SchemaValidator
 
-from mcpsh.wire import params
+from mcpsh.wire import protocol
 from mcpsh.wire.jsonrpc import RpcError
-from mcpsh.wire.revisions import LOG_LEVEL_KEY
+from mcpsh.wire.protocol import LOG_LEVEL_KEY
 
 VALUES = [None, True, 1, 10**30, 1.0, "", "info", "ref/prompt", "\ud800", [], ["a"], {}, {"a": 1}, {"a": {}}]
 VALUES += [{name: value} for name in ("progressToken", LOG_LEVEL_KEY, "type", "name") for value in VALUES]
@@ -20,9 +20,9 @@ def is_accepted(method, given):
         return False
 
 
-@pytest.mark.parametrize("name", [name for name, each in vars(params).items() if isinstance(each, params.Params)])
+@pytest.mark.parametrize("name", [name for name, each in vars(protocol).items() if isinstance(each, protocol.Params)])
 def test_the_verdict_is_pydantics(name):
-    method = getattr(params, name)
+    method = getattr(protocol, name)
     fields, validator = method.schema["fields"], SchemaValidator(method.schema)
     required = {name: "info" for name, field in fields.items() if field["required"]}
     cases = [{**rest, name: value} for rest, name, value in itertools.product([{}, required], fields, VALUES)]

@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
-from mcpsh.base.errors import Mistake
-from mcpsh.catalogue import params, patterns
-from mcpsh.catalogue.schemas import Schema
+from mcpsh.base.errors import ParseError
+from mcpsh.schema import params, patterns
+from mcpsh.schema.validation import Schema
 from tests.support import needs
 
 JUDGE = """
@@ -56,7 +56,7 @@ def matches(pattern, value):
 def loads(pattern):
     try:
         return bool(patterns.compiled(pattern))
-    except Mistake:
+    except ParseError:
         return False
 
 
@@ -177,5 +177,5 @@ def test_what_is_shown_allows_all_that_is_allowed(document, value):
 
 
 def test_a_default_that_runs_out_of_time_is_not_called_a_mismatch():
-    with pytest.raises(Mistake, match="ran out of time"):
+    with pytest.raises(ParseError, match="ran out of time"):
         params.parse(f"word string pattern=^(a|aa|a?a)+$ default={'a' * 200}!")

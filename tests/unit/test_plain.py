@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from mcpsh.catalogue import params
-from mcpsh.catalogue.plain import surely_fits
-from mcpsh.catalogue.validators import Validator
+from mcpsh.schema import params
+from mcpsh.schema.keywords import Validator
+from mcpsh.schema.validation import surely_fits
 
 SCALARS = [None, True, False, 0, 1, 2, -1, 1.0, 1.5, 10**30, "", "a", "1", "é😀"]
 VALUES = [*SCALARS, [], [1], [True], ["a", "b"], [1, "a"], {}, {"a": 1}, {"a": True}, {"a": "a", "b": [1]}]

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mcpsh.base.redactor import Redactor
-from mcpsh.calls.capture import Capture
+from mcpsh.calls.output import Capture
 
 SECRETS = st.text(st.sampled_from("aZ07/+=%&-_ '\"\\$!\n\té€😀5Cu"), min_size=1, max_size=12).map("k{}y".format)
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcpsh.base import jsontext
-from mcpsh.catalogue.repair import repair
-from mcpsh.catalogue.schemas import Schema
+from mcpsh.schema.repair import repair
+from mcpsh.schema.validation import Schema
 from tests.support.strategies import VALUES
 
 TYPES = st.sampled_from(["string", "integer", "number", "boolean", "null"])

@@ -12,7 +12,7 @@ from mcpsh.calls.context import Host, Relay
 from mcpsh.calls.runner import Runner
 from mcpsh.calls.running import Invocation
 from mcpsh.config import resolving
-from mcpsh.config.limits import Limits
+from mcpsh.config.settings import Limits
 from mcpsh.loading.loader import Loader
 from tests.support.servers import KIT
 
@@ -35,7 +35,7 @@ def test_both_survive_json(code, field):
     async def run():
         redactor, config = Redactor(), resolving.resolve([KIT], {}, {}, is_serving=False)
         script = await Loader(config.scripts[0], config, redactor).load()
-        entry = script.catalogue.tools["structured"]
+        entry = script.spec.tools["structured"]
         invocation = Invocation("1", entry.name, entry.function, "{}", {"code": code}, {}, 30, 99)
         invocation = through_json(invocation._replace(output_schema=entry.output.document))
         try:

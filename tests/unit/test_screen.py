@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcpsh.base.screen import Screen
+from mcpsh.calls.output import Screen
 
 
 def shown(written, chunk=10**9):

@@ -8,7 +8,7 @@ from tests.support.commands import load
 
 @pytest.fixture
 def catalogue(write):
-    return lambda content: load(write(content)).catalogue
+    return lambda content: load(write(content)).spec
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_params(catalogue, words, schema):
     ],
 )
 def test_loose_typing(bash, write, script):
-    tool = load(write(script), bash).catalogue.tools["a"]
+    tool = load(write(script), bash).spec.tools["a"]
     assert (tool.description, tool.annotations) == ("Adds.", {"readOnlyHint": True, "idempotentHint": True})
     assert tool.input.document["properties"] == {"n": {"type": "integer", "description": "How many"}}
 
@@ -117,7 +117,7 @@ false && tool_never() { :; }
 """)
     tools = load(
         script, bash, **{"BASH_FUNC_tool_inherited%%": "() { :; }", "BASH_ENV": str(write("tool_env() { :; }", "env"))}
-    ).catalogue.tools
+    ).spec.tools
     assert list(tools) == ["z", "m", "x", "b", "a-1.x", "made"]
     assert tools["b"].description == "From a library."
 
@@ -186,7 +186,7 @@ def test_a_wrong_tag_gives_its_line_cause_and_fix(write, tag, said):
     script = write(f"# @env SETTING\ntrusted=1\n# @param first string\n# @readonly\n# {tag}\ntool_a() {{ :; }}")
     with pytest.raises(ScriptError) as raised:
         load(script)
-    [problem] = raised.value.problems
+    [problem] = raised.value.diagnostics
     assert problem.where == (script, 5) and said in str(problem) and problem.fix
 
 
@@ -258,4 +258,4 @@ def test_a_guard_inside_data_is_only_data(catalogue, command):
 
 
 def test_an_unindented_assignment_in_a_function_makes_no_global(write):
-    assert load(write("# @param NAME? string\ntool_a() {\nNAME=${NAME:-world}\n}"), NAME="host").catalogue.tools
+    assert load(write("# @param NAME? string\ntool_a() {\nNAME=${NAME:-world}\n}"), NAME="host").spec.tools

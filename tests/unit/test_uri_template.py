@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from mcpsh.catalogue.patterns import OutOfTime
-from mcpsh.catalogue.uri_template import UriTemplate
+from mcpsh.schema.patterns import OutOfTime
+from mcpsh.script.specs import UriTemplate
 
 
 def test_it_splits_a_uri_as_a_greedy_regular_expression_does():

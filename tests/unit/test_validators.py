@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcpsh.catalogue.schemas import Schema
-from mcpsh.catalogue.wording import faults_of
+from mcpsh.schema.messages import faults_of
+from mcpsh.schema.validation import Schema
 from tests.support.strategies import VALUES
 
 

@@ -14,7 +14,7 @@ from tests.support.servers import KIT, PATIENCE, Http, Result, eventually, is_al
 
 TOKEN = "a-token-for-tests"
 AUTH = {"Authorization": f"Bearer {TOKEN}"}
-LISTENING = "mcpsh.transports.http.listening"
+LISTENING = "mcpsh.transports.http_listener"
 HUGE = "# @max-output 10m\ntool_a() { head -c 9000000 /dev/zero | tr '\\0' x; }"
 
 

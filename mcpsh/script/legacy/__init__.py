@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from mcpsh.script.comments import SourceFile
+from mcpsh.script.scanner import SourceFile
 from mcpsh.shell.manifest import Manifest
 
 MAIN_LOOP = "run_mcp_server"

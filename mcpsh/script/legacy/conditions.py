@@ -1,4 +1,8 @@
-"""Tells a core's checks of the protocol, which mcpsh makes itself, from a server's own rules.
+"""The words, settings and patterns that a check of the protocol may hold. Any other is doubted.
+
+Judges the jq programs in a core's checks.
+
+Tells a core's checks of the protocol, which mcpsh makes itself, from a server's own rules.
 
 A check is of the protocol only if all that it depends on is known here. Anything else is doubted.
 """
@@ -12,13 +16,109 @@ from tree_sitter import Node
 
 from mcpsh.base import text
 from mcpsh.script import legacy
-from mcpsh.script.grammar import find
-from mcpsh.script.legacy import control, jq, vocabulary
-from mcpsh.script.legacy.control import name_of, text_of, words_of
-from mcpsh.script.legacy.functions import Frame, Functions
+from mcpsh.script.legacy import functions
+from mcpsh.script.legacy.functions import (
+    Assigned,
+    Frame,
+    Functions,
+    Values,
+    name_of,
+    sole_variable,
+    variables_in,
+    words_of,
+)
 from mcpsh.script.legacy.routes import CALLS_A_TOOL, Route
-from mcpsh.script.legacy.values import Value, Values, sole_variable, variables_in
-from mcpsh.script.legacy.vocabulary import CLASS, NO_WORDS, SETTINGS, STARTS_A_LINE, Doubt, is_a_format
+from mcpsh.script.syntax import find, text_of
+
+WORDS = re.compile(
+    r"jsonrpc|id|method|params|name|arguments|_meta|io|modelcontextprotocol|protocolVersion|result|error"
+    r"|tools|call|list|initialized?|notifications|cancelled|ping|server|discover|resources|prompts|shutdown|Content|Length"
+    r"|description|inputSchema|parameters|ttlMs|cacheScope|cursor|resultType"
+    r"|null|true|false|object|array|string|number|boolean|function|[012]|128|20\d\d-\d\d-\d\d"
+)
+SETTINGS = re.compile(
+    r"(?i:.*(?:PROTOCOL|JSONRPC|SUPPORTED_VERSION|_TTL|CACHE_SCOPE|INITIALI[SZ]ED).*)"
+    rf"|{legacy.TOOLS_VARIABLE}|{legacy.CONFIG_VARIABLE}|MCP_FS|SCRIPT_DIR|IFS|TMPDIR|PWD|REPLY|BASH.*|[#$!_]"
+)
+CLASS = r"\[[!^]?(?=[^]]*(?:\w-\w|\[:))(?:\[:\w+:\]|[\w./-])+\]"  # of the characters that a name may have
+NO_WORDS = re.compile(rf"""(?:{CLASS}(?:\{{[\d,]+\}})?|\\[nrt]|[\s*?+^$"'{{}}])*""")
+STARTS_A_LINE = re.compile(r"""\^?[\\"']?[#\[]["']?\*?""")  # of a comment, or of a batch
+_LITERALS = ("word", "string_content", "raw_string", "ansi_c_string", "regex", "extglob_pattern", "number")
+
+
+class Doubt(Exception):
+    """Its message ends the sentence "it depends on …"."""
+
+
+def check_literal(literal: str) -> None:
+    if not NO_WORDS.fullmatch(literal):
+        if not re.search(r"\w", literal):
+            raise Doubt(f"the text {literal}")
+        check_words(literal)
+
+
+def check_words(code: str) -> None:
+    for word in re.findall(r"20\d\d-\d\d-\d\d|\w+", code):
+        if not WORDS.fullmatch(word):
+            raise Doubt(f"the {'number' if word.isdigit() else 'word'} {word}")
+
+
+def is_a_format(value: str) -> bool:
+    """Whether it says only which characters a name may have."""
+    return bool(re.search(CLASS, value) and NO_WORDS.fullmatch(value))
+
+
+def literals(node: Node) -> list[str]:
+    if node.type in _LITERALS and not node.named_children:
+        return [re.sub(r"\$\{?\w+\}?", "", text_of(node))]
+    is_computed = node.type in ("command_substitution", "expansion", "simple_expansion")
+    return [] if is_computed else [each for child in node.named_children for each in literals(child)]
+
+
+_FIELD = re.compile(r"(?<!\\)\.([A-Za-z_]\w*)")
+_STRING = re.compile(r'"(?:\\.|[^"\\])*"')
+_COMPARED = re.compile(
+    rf"(?:[=!]=|\b(?:test|has|IN|index|contains|inside|\w+swith)\(|(?<=[\w.])\[)[\s[]*({_STRING.pattern})"
+)
+_FILTER = re.compile(
+    r"\b(?:select|del|limit|first|last)\b|\[(?:-?\d*:-?\d+|\d+:)\]|tools(?:\[-?\d| *-)|tools\"?\s*[:=]\s*\[\s*\]"
+)
+
+
+def jq_operands(command: Node) -> list[Node]:
+    """Its program, and then its files."""
+    words, found = words_of(command)[1:], []
+    while words:
+        option = text_of(word := words.pop(0))
+        if option in ("--slurpfile", "--rawfile", "-f", "--from-file"):
+            raise Doubt("a file that jq reads")
+        if option.startswith("--arg"):
+            del words[:2]
+        elif not option.startswith("-"):
+            found.append(word)
+    return found
+
+
+def check(program: str, tools: Collection[str], is_of_a_call: bool, is_of_arguments: bool) -> None:
+    """Raises Doubt. A program is on the way to a call, where it may read the arguments, or else it makes the list."""
+    code = re.sub("#.*", "", _STRING.sub('""', program))
+    if re.search(r"\benv\b|\$ENV", code):
+        raise Doubt("the environment")
+    if is_of_a_call and "required" in program and re.search("properties|inputSchema", program):
+        return  # it validates arguments against their schema, as mcpsh does
+    if not is_of_a_call and _FILTER.search(code):
+        raise Doubt("a filter in jq")
+    for field in _FIELD.findall(code):
+        if is_of_arguments or not WORDS.fullmatch(field) or re.search(rf"\.arguments\??\.{field}", code):
+            raise Doubt(f"the field {field}")
+    for name in tools:
+        if f'"{name}"' in program and not WORDS.fullmatch(name):
+            raise Doubt(f"the name {name}")
+    for string in _COMPARED.findall(program):
+        check_words(code := re.sub(r"\\+.|\[[^]]*\]", " ", string))
+        if is_of_arguments and not re.search(r"\w", code):
+            raise Doubt(f"the text {string}")
+
 
 _FILE_NAMES = ("string", "simple_expansion", "expansion", "concatenation", "word", "variable_assignment")
 _COMPARISONS = ("==", "=", "!=", "=~", "<", ">", "<=", ">=", "-eq", "-ne", "-lt", "-le", "-gt", "-ge")
@@ -46,7 +146,7 @@ class Judge:
         self._tools_file = tools_file
         self._names = names  # of the listed tools
         self._route: Route | None = None
-        self._seen: set[Value] = set()
+        self._seen: set[Assigned] = set()
 
     def of_call(self, node: Node, frame: Frame, route: Route) -> None:
         """Raises Doubt unless `node`, on the way to a tool, is of the protocol."""
@@ -64,12 +164,12 @@ class Judge:
     def _refuses_no_listed_tool(self, node: Node, frame: Frame, route: Route) -> bool:
         if node.type == "case_item" and node.parent:
             subject, globs = node.parent.child_by_field_name("value"), node.children_by_field_name("value")
-            if any(control.holds(node, step) for at, step in route.frame.outwards(route.command) if at == frame):
+            if any(functions.holds(node, step) for at, step in route.frame.outwards(route.command) if at == frame):
                 return False
         elif node.type == "test_command" and [text_of(each) for each in node.children[1].children[1:2]] == ["=="]:
             subject, globs = node.children[1].children[0], node.children[1].children[2:]
             if not any(
-                control.stops(node, True, at) for each, at in route.frame.outwards(route.command) if each == frame
+                functions.stops(node, True, at) for each, at in route.frame.outwards(route.command) if each == frame
             ):
                 return False
         else:
@@ -91,9 +191,9 @@ class Judge:
             self._walk(node, frame)
 
     def _walk(self, node: Node, frame: Frame) -> None:
-        if Value(frame, node) in self._seen:
+        if Assigned(frame, node) in self._seen:
             return
-        self._seen.add(Value(frame, node))
+        self._seen.add(Assigned(frame, node))
         if node.type == "command":
             self._command(node, frame)
         elif node.type == "declaration_command" and re.match(r"\w+ -[fF]\b", text_of(node)):
@@ -108,8 +208,8 @@ class Judge:
                 self._file(node.named_children[-1], frame)
         elif node.type in ("simple_expansion", "expansion"):
             self._expansion(node, frame)
-        elif node.type in (*control.BLOCKS, *control.BRANCHES):
-            for condition in control.conditions_of(node):
+        elif node.type in (*functions.BLOCKS, *functions.BRANCHES):
+            for condition in functions.conditions_of(node):
                 self._walk(condition, frame)
             self._statements(node, frame)
         else:
@@ -118,7 +218,7 @@ class Judge:
 
     def _statements(self, block: Node, frame: Frame) -> None:
         is_a_value = block.type == "command_substitution"
-        for statement in control.statements_of(block):
+        for statement in functions.statements_of(block):
             if is_a_value or not self._only_reports(statement):
                 self._walk(statement, frame)
             elif not self._route:  # the list is in the words of the response
@@ -138,7 +238,7 @@ class Judge:
         if statement.type in ("list", "if_statement") and not re.search(
             r"(?i)respon|send|\bel(?:se|if)\b", text_of(statement)
         ):
-            parts = statement.named_children[-1:] if statement.type == "list" else control.statements_of(statement)
+            parts = statement.named_children[-1:] if statement.type == "list" else functions.statements_of(statement)
             is_last = not statement.next_named_sibling  # its status is then the function's
             return not is_last and all(map(self._only_reports, parts))
         return False
@@ -187,11 +287,11 @@ class Judge:
             raise Doubt("a search in a list")
         code = re.sub(r"\$\{?\w+\}?|\[\^?\\?.\]|\[\[:\w+:\]\]|\\\w|^.s\b|\b[pg].$", " ", text_of(pattern))
         if program == "grep" and not files and not re.search(r"\w", code):
-            vocabulary.check_literal(text_of(pattern))
-        vocabulary.check_words(code)
+            check_literal(text_of(pattern))
+        check_words(code)
 
     def _jq(self, command: Node, frame: Frame) -> None:
-        operands = jq.operands(command)
+        operands = jq_operands(command)
         for operand in operands[1:]:
             self._file(operand, frame)
         program = "".join(map(text_of, operands[:1]))
@@ -202,7 +302,7 @@ class Judge:
         is_of_arguments = whole.type in ("pipeline", "redirected_statement", "command_substitution") and any(
             self._role(each, frame) == "arguments" for each in find(whole, "simple_expansion", "expansion")
         )
-        jq.check(program, self._names, bool(self._route), is_of_arguments)
+        check(program, self._names, bool(self._route), is_of_arguments)
 
     def _patterns(self, item: Node, frame: Frame) -> None:
         assert item.parent
@@ -252,11 +352,11 @@ class Judge:
         expected = ("null", self._route and self._route.only)
         for side, other in ((left, right), (right, left)):
             role = self._role(other, frame)
-            for literal in vocabulary.literals(side):
+            for literal in literals(side):
                 if not role:
                     is_scratch = any("mktemp" in text_of(each.node) for each in self._values.trail(other, frame))
                     if not (is_scratch or STARTS_A_LINE.fullmatch(literal)):
-                        vocabulary.check_literal(literal)
+                        check_literal(literal)
                 elif not (NO_WORDS.fullmatch(literal) or literal.strip("\"'") in expected):
                     raise Doubt(f"the text {literal}")
 
@@ -276,16 +376,16 @@ class Judge:
             raise Doubt(f"the table in {text_of(node)}")
         for child in node.named_children:
             if child.type == "regex":
-                vocabulary.check_words(re.sub(rf"{CLASS}|\$\{{?\w+|\\\w", " ", text_of(child)))
+                check_words(re.sub(rf"{CLASS}|\$\{{?\w+|\\\w", " ", text_of(child)))
             self._walk(child, frame)
 
     def _variable(self, name: str, node: Node, frame: Frame) -> None:
         if name in ("?", "PIPESTATUS"):
-            for statement in list(control.earlier(node))[:1]:
+            for statement in list(functions.earlier(node))[:1]:
                 self._walk(statement, frame)
             return
         values = self._values.of(name, frame)
-        if not any(parent.type in control.LOOPS for _, parent in control.climb(node)):
+        if not any(parent.type in functions.LOOPS for _, parent in functions.climb(node)):
             values = [each for each in values if each.frame != frame or each.node.start_byte <= node.start_byte]
         if name.isidentifier():
             is_of_request = self._route and not values and self._values.origin(name, frame) in self._route.roles
@@ -294,19 +394,19 @@ class Judge:
             is_fixed = len(values) == 1 and re.fullmatch(r"\w+=[\"']?\w+[\"']?", text_of(values[0].node))
             if all(name in variables_in(each.node) and each.node.type != "for_statement" for each in values):
                 raise Doubt(f"${name}")
-            if is_fixed and not list(control.enclosing(values[0].node)) and not self._is_plain_constant(name, frame):
+            if is_fixed and not list(functions.enclosing(values[0].node)) and not self._is_plain_constant(name, frame):
                 raise Doubt(f"${name}")
         for value in (each for each in values if each not in self._seen):
             self._assignment(value, frame)
 
-    def _assignment(self, value: Value, reader: Frame) -> None:
+    def _assignment(self, value: Assigned, reader: Frame) -> None:
         frame, node = value
         self._condition(node, frame)
         self._seen.add(value)
         if node.type == "postfix_expression":
             raise Doubt("a count")
         if node.type == "command":  # it reads what is piped or redirected into it, or into its loop
-            for child, parent in control.climb(node):
+            for child, parent in functions.climb(node):
                 inputs = (
                     parent.named_children if parent.type == "pipeline" else parent.children_by_field_name("redirect")
                 )
@@ -315,7 +415,7 @@ class Judge:
         if node.type == "variable_assignment":
             callers = [each for each, _ in reader.outwards(node)]
             for at, step in frame.outwards(node):
-                for condition in control.enclosing(step):
+                for condition in functions.enclosing(step):
                     self._condition(condition, at)
                 if at in callers:
                     break

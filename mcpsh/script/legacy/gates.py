@@ -11,18 +11,26 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from mcpsh.base import text
-from mcpsh.base.errors import Location, Problem, ScriptError
+from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.script import legacy
-from mcpsh.script.comments import SourceFile
-from mcpsh.script.grammar import find
-from mcpsh.script.legacy import control, routes
-from mcpsh.script.legacy.conditions import Judge
-from mcpsh.script.legacy.control import name_of, text_of, words_of
-from mcpsh.script.legacy.functions import Frame, Function, Functions
+from mcpsh.script.legacy import functions, routes
+from mcpsh.script.legacy.conditions import Doubt, Judge
+from mcpsh.script.legacy.functions import (
+    Assigned,
+    Frame,
+    Function,
+    Functions,
+    Values,
+    assignments,
+    locals_of,
+    name_of,
+    variables_in,
+    words_of,
+)
 from mcpsh.script.legacy.hooks import BEFORE_HOOK, Hook, Hooks
 from mcpsh.script.legacy.routes import Route
-from mcpsh.script.legacy.values import Value, Values, assignments, locals_of, variables_in
-from mcpsh.script.legacy.vocabulary import Doubt
+from mcpsh.script.scanner import SourceFile
+from mcpsh.script.syntax import find, text_of
 from mcpsh.shell.manifest import Manifest
 
 _WAIVER = "# mcpsh: not a gate"
@@ -70,13 +78,13 @@ class _Search:
         self._judge = Judge(functions, self._values, manifest.variables, tools_file, names)
         self._machinery = functions.reachable(loop.name)
         self._routes = routes.find(self._loop, functions, self._values)
-        self._steps = [Value(*step) for route in self._routes for step in route.frame.outwards(route.command)]
+        self._steps = [Assigned(*step) for route in self._routes for step in route.frame.outwards(route.command)]
         code = [line for source in functions.sources.values() for _, line in source.code]
         self._has_errexit = any(map(_ERREXIT.search, code)) or bool(
             re.match(r"#!.* -\w*e", next(iter(functions.sources.values())).lines[0])
         )
         self._inherits_errexit = any("inherit_errexit" in line for line in code)
-        self._problems: dict[Location, Problem] = {}
+        self._diagnostics: dict[Location, Diagnostic] = {}
 
     def core(self) -> Core:
         self._check_input()
@@ -87,8 +95,8 @@ class _Search:
         if len(set(hooks)) > 1:
             route = self._routes[0]
             self._refuse(route.frame.place(route.command), "the core asks a hook before some calls only", _CALL_FIX)
-        if self._problems:
-            raise ScriptError(*self._problems.values())
+        if self._diagnostics:
+            raise ScriptError(*self._diagnostics.values())
         on_cancel = any(_CANCEL_HOOK.search(function.text) for function in self._machinery)
         merges = all(map(routes.merges_stderr, self._routes)) if self._routes else None
         return Core(Hooks(hooks[0] if hooks else (), on_cancel), merges)
@@ -97,7 +105,7 @@ class _Search:
         lines = self._functions.sources[where.file].lines
         is_waived = _WAIVER in "".join(lines[where.line - 1 : where.line]) or lines[where.line - 2].strip() == _WAIVER
         if not is_waived:
-            self._problems.setdefault(where, Problem(where, cause, fix))
+            self._diagnostics.setdefault(where, Diagnostic(where, cause, fix))
 
     def _subject(self, function: Function) -> str:
         overrides = self._functions.replaced(function.name)
@@ -110,14 +118,14 @@ class _Search:
                     self._refuse(Location(path, number), "requests pass a filter that mcpsh would go round", _CALL_FIX)
 
     def _check_list(self) -> None:
-        handlers: list[Value] = []
+        handlers: list[Assigned] = []
         for frame, command in routes.commands_under(self._loop, self._functions):
             if name_of(command) == _LISTS and (callee := self._functions.enter(frame, command)):
                 if not callee.function.tree:
                     return self._unreadable(callee.function)
-                handlers.insert(0, Value(callee, callee.function.tree.children_by_field_name("body")[0]))
-            items = (parent for _, parent in control.climb(command) if parent.type == "case_item")
-            handlers += [Value(frame, item) for item in items if re.match(r"\W*tools/list\W*\)", text_of(item))]
+                handlers.insert(0, Assigned(callee, callee.function.tree.children_by_field_name("body")[0]))
+            items = (parent for _, parent in functions.climb(command) if parent.type == "case_item")
+            handlers += [Assigned(frame, item) for item in items if re.match(r"\W*tools/list\W*\)", text_of(item))]
         for frame, node in dict.fromkeys(handlers):
             try:
                 self._judge.of_list(node, frame)
@@ -143,7 +151,7 @@ class _Search:
                 for replaced in self._functions.replaced(function.name):
                     if routes.find(Frame(replaced), self._functions, self._values):
                         self._refuse(function.where, f"{self._subject(function)} calls no tool", _CALL_FIX)
-            for path, source in self._functions.sources.items() if not self._problems else ():
+            for path, source in self._functions.sources.items() if not self._diagnostics else ():
                 for number, line in source.code:
                     if routes.CALLS_A_TOOL.search(line):
                         self._refuse(
@@ -172,7 +180,7 @@ class _Search:
                         self._judge.of_call(part, at, route)
                     except Doubt as doubt:
                         entry = [node for each, node in at.outwards(part) if each == frame]
-                        if covering := {node for node in hooks if control.holds(entry[0], node)}:
+                        if covering := {node for node in hooks if functions.holds(entry[0], node)}:
                             asked |= covering
                         else:
                             self._doubt(at, part, doubt)
@@ -194,42 +202,42 @@ class _Search:
         self._refuse(frame.place(node), f"{cause}, and mcpsh never runs it", _CALL_FIX)
 
     def _commands_before(self, step: Node) -> Iterator[Node]:
-        return (command for statement in control.earlier(step) for command in find(statement, "command"))
+        return (command for statement in functions.earlier(step) for command in find(statement, "command"))
 
-    def _deciders(self, frame: Frame, step: Node) -> Iterator[Value]:
+    def _deciders(self, frame: Frame, step: Node) -> Iterator[Assigned]:
         """All that has a say in whether `step` is reached."""
-        conditions = list(control.enclosing(step))
-        yield from (Value(frame, each) for each in conditions if not self._only_picks_a_route(each, frame))
-        for statement in control.earlier(step):
+        conditions = list(functions.enclosing(step))
+        yield from (Assigned(frame, each) for each in conditions if not self._only_picks_a_route(each, frame))
+        for statement in functions.earlier(step):
             if self._has_errexit and statement not in conditions and self._can_trip_errexit(statement, frame):
-                yield Value(frame, statement)
-            for jump in control.jumps(statement, self._functions.exits):
-                if not any(self._has_route(each, frame) for each in control.earlier(jump, statement)):
+                yield Assigned(frame, statement)
+            for jump in functions.jumps(statement, self._functions.exits):
+                if not any(self._has_route(each, frame) for each in functions.earlier(jump, statement)):
                     yield from self._causes(jump, statement, frame)
-                    if jump == statement and name_of(jump) in control.JUMPS:
+                    if jump == statement and name_of(jump) in functions.JUMPS:
                         self._doubt(frame, jump, Doubt("nothing"))
 
-    def _causes(self, jump: Node, statement: Node, frame: Frame) -> Iterator[Value]:
-        yield from (Value(frame, each) for each in control.enclosing(jump, statement))
+    def _causes(self, jump: Node, statement: Node, frame: Frame) -> Iterator[Assigned]:
+        yield from (Assigned(frame, each) for each in functions.enclosing(jump, statement))
         if jump.type == "expansion":
-            yield Value(frame, jump)
+            yield Assigned(frame, jump)
         elif callee := self._functions.enter(frame, jump):
             if not (tree := callee.function.tree):
                 return self._unreadable(callee.function)
-            for inner in control.jumps(tree.children_by_field_name("body")[0], self._functions.exits):
+            for inner in functions.jumps(tree.children_by_field_name("body")[0], self._functions.exits):
                 yield from self._causes(inner, tree, callee)
         return None
 
     def _has_route(self, node: Node, frame: Frame) -> bool:
         steps = (step for at, step in self._steps if at == frame)
-        return any(control.holds(node, step) for step in steps)
+        return any(functions.holds(node, step) for step in steps)
 
     def _only_picks_a_route(self, condition: Node, frame: Frame) -> bool:
         choice = condition.parent
         if not choice or choice.type != "if_statement":
             return False
         clauses = [each for each in choice.named_children if each.type in ("elif_clause", "else_clause")]
-        branches = [control.statements_of(each) for each in (choice, *clauses)]
+        branches = [functions.statements_of(each) for each in (choice, *clauses)]
         if not clauses and choice.parent:
             branches.append([each for each in choice.parent.named_children if each.start_byte >= choice.end_byte])
         elif clauses[-1].type != "else_clause":
@@ -238,7 +246,7 @@ class _Search:
 
     def _can_trip_errexit(self, statement: Node, frame: Frame) -> bool:
         """Bash turns errexit off in a command substitution, unless it is told not to."""
-        above = (parent.type for _, node in frame.outwards(statement) for _, parent in control.climb(node))
+        above = (parent.type for _, node in frame.outwards(statement) for _, parent in functions.climb(node))
         is_off = "command_substitution" in above and not (
             self._inherits_errexit or _ERREXIT.search(frame.function.text)
         )
@@ -248,11 +256,11 @@ class _Search:
 
     def _check_state(self, frame: Frame, step: Node) -> None:
         """What the loop sets up for a tool or a hook is missing under mcpsh."""
-        statements = [Value(frame, each) for each in control.earlier(step)] + [Value(frame, step)]
+        statements = [Assigned(frame, each) for each in functions.earlier(step)] + [Assigned(frame, step)]
         for command in self._commands_before(step):
-            if name_of(command) != BEFORE_HOOK and not control.is_forked(command):
+            if name_of(command) != BEFORE_HOOK and not functions.is_forked(command):
                 called = self._functions.reachable(name_of(command))
-                statements += [Value(Frame(each), each.tree) for each in called if each.tree and not frame.caller]
+                statements += [Assigned(Frame(each), each.tree) for each in called if each.tree and not frame.caller]
         for at, statement in statements:
             for node in find(statement, "unset_command", "function_definition"):
                 if re.match(r"unset -f .*tool_|(?:function +)?tool_", text_of(node)):
@@ -283,19 +291,19 @@ class _Search:
         roles = [route.role_of(word, frame, self._values) for word in words_of(command)[1:]]
         if text_of(command) == f'{name} "$@"' and frame.call and frame.caller:
             roles = [route.role_of(word, frame.caller, self._values) for word in words_of(frame.call)[1:]]
-        hook = Hook(name, tuple(filter(None, roles)), is_forked=control.is_forked(command, _shared(command, step)))
+        hook = Hook(name, tuple(filter(None, roles)), is_forked=functions.is_forked(command, _shared(command, step)))
         if None in roles or not (self._functions.get(name) or self._is_optional(hook, frame)):
             if name == BEFORE_HOOK and self._functions.get(name):
                 self._doubt(frame, command, Doubt("more than the tool's name and arguments"))
             return None
-        if control.stops(command, False, step):
+        if functions.stops(command, False, step):
             return hook
-        if control.stops(command, True, step):
+        if functions.stops(command, True, step):
             return None
-        statement = next(each for each in control.earlier(step) if control.holds(each, command))
+        statement = next(each for each in functions.earlier(step) if functions.holds(each, command))
         after = text_of(statement)[command.end_byte - statement.start_byte :] + text_of(statement.next_named_sibling)
         if name == BEFORE_HOOK:
-            is_heeded = "$?" in after or self._has_errexit or any(control.jumps(statement, self._functions.exits))
+            is_heeded = "$?" in after or self._has_errexit or any(functions.jumps(statement, self._functions.exits))
             return hook._replace(status_decides=is_heeded and not re.match(r"[^\n;]*\|\| *(?:true|:)", after))
         is_bare = command == statement and "$?" not in after and not self._has_errexit
         return hook._replace(status_decides=False) if is_bare and self._functions.exits(command) else None
@@ -314,7 +322,7 @@ class _Search:
             name for each in trees for name in variables_in(each)
         }
         written = {name for tree in trees for name, _ in assignments(tree)} | set(re.findall(r"\+\+(\w+)", code))
-        is_in_the_loops_shell = not any(control.is_forked(node) for _, node in frame.outwards(command))
+        is_in_the_loops_shell = not any(functions.is_forked(node) for _, node in frame.outwards(command))
         for name in sorted(filter(str.isidentifier, read - own)):
             if name in written and is_in_the_loops_shell and name not in _set_first(parts):
                 return f"keeps ${name} from one call to the next"
@@ -323,7 +331,7 @@ class _Search:
         for name in sorted(written - own) if not hook.is_forked else ():
             if name in variables_in(step):
                 return f"changes the core's ${name}"
-        if _ERREXIT.search(code) and not control.stops(command, False, step):
+        if _ERREXIT.search(code) and not functions.stops(command, False, step):
             return "counts on errexit"
         return None
 
@@ -342,7 +350,7 @@ def _set_first(functions: list[Function]) -> set[str]:
 
 def _shared(one: Node, other: Node) -> Node | None:
     """The highest node that holds `one` and not `other`."""
-    return next((child for child, parent in control.climb(one) if control.holds(parent, other)), None)
+    return next((child for child, parent in functions.climb(one) if functions.holds(parent, other)), None)
 
 
 def _parts(condition: Node) -> Iterator[Node]:

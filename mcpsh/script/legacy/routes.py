@@ -6,10 +6,18 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from mcpsh.script.legacy import control
-from mcpsh.script.legacy.control import name_of, text_of, words_of
-from mcpsh.script.legacy.functions import Frame, Functions
-from mcpsh.script.legacy.values import Value, Values, sole_variable, variables_in
+from mcpsh.script.legacy import functions
+from mcpsh.script.legacy.functions import (
+    Assigned,
+    Frame,
+    Functions,
+    Values,
+    name_of,
+    sole_variable,
+    variables_in,
+    words_of,
+)
+from mcpsh.script.syntax import text_of
 
 CALLS_A_TOOL = re.compile(r"""\btool_"?\$\{?(\w+)\b(?!\}?"?_cancel)""")
 _LAUNCHERS = ("eval", "exec", "time", "timeout", "bash", "env")
@@ -38,10 +46,10 @@ def find(loop: Frame, functions: Functions, values: Values) -> list[Route]:
     return routes or [Route(frame, each, {}) for frame, each in commands if sole_variable(name_of(each))]
 
 
-def commands_under(frame: Frame, functions: Functions) -> Iterator[Value]:
+def commands_under(frame: Frame, functions: Functions) -> Iterator[Assigned]:
     """Less those of functions that have nothing to do with tools, as a large library has many."""
     for command in frame.function.commands():
-        yield Value(frame, command)
+        yield Assigned(frame, command)
         if callee := functions.enter(frame, command):
             is_of_tools = any("tool" in each.name + each.text for each in functions.reachable(name_of(command)))
             is_handed_one = "tool_" in frame.function.text or frame.function.name.startswith("handle_")
@@ -85,8 +93,8 @@ def _around(node: Node) -> Iterator[str]:
     """The redirections that hold for `node`, the last to be made first. A capture counts as one."""
     yield from map(text_of, reversed(node.children_by_field_name("redirect")))
     is_last = True  # the grammar hangs the redirections of a list's last command on the whole list
-    for child, parent in control.climb(node):
-        for statement in control.earlier(child, parent):
+    for child, parent in functions.climb(node):
+        for statement in functions.earlier(child, parent):
             if text_of(statement).startswith("exec "):
                 yield from map(text_of, reversed(statement.children_by_field_name("redirect")))
         if parent.type in ("redirected_statement", "function_definition") and is_last:

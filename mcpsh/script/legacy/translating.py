@@ -9,15 +9,15 @@ import pydantic
 from pydantic import AliasChoices, BaseModel, Field
 
 from mcpsh.base import text
-from mcpsh.base.errors import Location, Mistake, Problem, ScriptError
+from mcpsh.base.errors import Diagnostic, Location, ParseError, ScriptError
 from mcpsh.base.jsontext import Json
-from mcpsh.catalogue.entries import ANY_OBJECT, Catalogue, Entry, Header
-from mcpsh.catalogue.schemas import Schema
-from mcpsh.config.limits import Limits
+from mcpsh.config.settings import Limits
+from mcpsh.schema.validation import Schema
 from mcpsh.script import legacy
-from mcpsh.script.comments import SourceFile
 from mcpsh.script.legacy import gates
 from mcpsh.script.legacy.hooks import Hooks
+from mcpsh.script.scanner import SourceFile
+from mcpsh.script.specs import ANY_OBJECT, Header, ScriptSpec, ToolSpec
 from mcpsh.shell.manifest import Manifest
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -59,31 +59,33 @@ class _Tool(BaseModel):
     annotations: _Annotations | None = None
 
 
-def read_catalogue(sources: Mapping[Path, SourceFile], manifest: Manifest, prefix: str) -> Catalogue:
+def read_spec(sources: Mapping[Path, SourceFile], manifest: Manifest, prefix: str) -> ScriptSpec:
     script = next(iter(sources))
     tools_file = tool_list(script, manifest)
     core = read_core(sources, manifest)  # first: if the server makes its own list, the files are beside the point
     config_file = _find(legacy.CONFIG_VARIABLE, script, manifest)
     config = _read(_Config, config_file, legacy.CONFIG_VARIABLE) if config_file else _Config()
-    tools: dict[str, Entry] = {}
-    left_out: list[Problem] = []
+    tools: dict[str, ToolSpec] = {}
+    left_out: list[Diagnostic] = []
     for number, listed in enumerate(_read(_ToolList, tools_file, legacy.TOOLS_VARIABLE).tools, 1):
         try:
             entry = _entry(listed, sources, manifest, prefix)
             entry = entry._replace(wrapper=_defined(core.hooks, entry.function, manifest).wrapper())
             if tools.setdefault(entry.name, entry) is not entry:
-                raise Mistake("an earlier entry has the same name", "Remove or rename one.")
-        except Mistake as mistake:
+                raise ParseError("an earlier entry has the same name", "Remove or rename one.")
+        except ParseError as parse_error:
             name = text.quoted(listed["name"]) if isinstance(listed, dict) and "name" in listed else f"number {number}"
-            left_out.append(Problem(Location(tools_file), f"tool {name} is not served: {mistake.cause}", mistake.fix))
+            left_out.append(
+                Diagnostic(Location(tools_file), f"tool {name} is not served: {parse_error.cause}", parse_error.fix)
+            )
     if left_out and not tools:
-        raise ScriptError(*left_out, Problem(Location(tools_file), "no tool can be served", "Mend at least one."))
+        raise ScriptError(*left_out, Diagnostic(Location(tools_file), "no tool can be served", "Mend at least one."))
     code = (line for source in sources.values() for _, line in source.code)
     merges = any(map(_CALL_THAT_MERGES_STDERR.search, code)) if core.merges_stderr is None else core.merges_stderr
-    empty = Problem(
+    empty = Diagnostic(
         Location(tools_file), "the tool list is empty", "List a tool, unless the server is meant to be off."
     )
-    return Catalogue(
+    return ScriptSpec(
         Header(config.serverInfo.name or script.stem, config.serverInfo.version, config.instructions or None),
         tools,
         prompts={},
@@ -101,7 +103,9 @@ def read_catalogue(sources: Mapping[Path, SourceFile], manifest: Manifest, prefi
 def tool_list(script: Path, manifest: Manifest) -> Path:
     if not (tools_file := _find(legacy.TOOLS_VARIABLE, script, manifest)):
         fix = f"Source the server's mcpserver_core.sh, or set {legacy.TOOLS_VARIABLE}."
-        raise ScriptError(Problem(Location(script), f"the script calls {legacy.MAIN_LOOP} but has no tool list", fix))
+        raise ScriptError(
+            Diagnostic(Location(script), f"the script calls {legacy.MAIN_LOOP} but has no tool list", fix)
+        )
     return tools_file
 
 
@@ -134,38 +138,38 @@ def _find(variable: str, script: Path, manifest: Manifest) -> Path | None:
 def _read(model: type[Model], file: Path, variable: str) -> Model:
     if not file.exists():
         fix = f"Restore the file, or correct {variable}. A relative path starts at the working directory (--cwd)."
-        raise ScriptError(Problem(Location(file), f"the file for {variable} does not exist", fix))
+        raise ScriptError(Diagnostic(Location(file), f"the file for {variable} does not exist", fix))
     try:
         return _validate(model, text.read_json(file, f"the file for {variable}"))
-    except Mistake as mistake:
-        raise ScriptError(mistake.at(Location(file))) from None
+    except ParseError as parse_error:
+        raise ScriptError(parse_error.at(Location(file))) from None
 
 
 def _validate(model: type[Model], value: Any) -> Model:
     if not isinstance(value, dict):
-        raise Mistake("it is not a JSON object", 'Write an object, such as {"tools": [{"name": "…"}]}.')
+        raise ParseError("it is not a JSON object", 'Write an object, such as {"tools": [{"name": "…"}]}.')
     try:
         return model.model_validate(value)
     except pydantic.ValidationError as error:
         faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-        raise Mistake("; ".join(faults), "Correct that field.") from None
+        raise ParseError("; ".join(faults), "Correct that field.") from None
 
 
-def _entry(listed: Any, sources: Mapping[Path, SourceFile], manifest: Manifest, prefix: str) -> Entry:
+def _entry(listed: Any, sources: Mapping[Path, SourceFile], manifest: Manifest, prefix: str) -> ToolSpec:
     tool = _validate(_Tool, listed)
     function = f"tool_{tool.name}"
     where = manifest.functions.get(function)
     if not where or where.file not in sources:
-        raise Mistake(f"there is no function {text.shorten(function)}", "Define it, or take the tool off the list.")
+        raise ParseError(f"there is no function {text.shorten(function)}", "Define it, or take the tool off the list.")
     schema = Schema({"type": "object", **tool.input} if tool.input else ANY_OBJECT)
     if schema.document["type"] != "object":
-        raise Mistake("its schema does not describe an object", 'Give it "type": "object".')
+        raise ParseError("its schema does not describe an object", 'Give it "type": "object".')
     schema.verify()
     annotations = tool.annotations.model_dump(exclude_none=True) if tool.annotations else {}
     annotated_title = annotations.pop("title", None)
     if annotations.get("readOnlyHint"):
         annotations.setdefault("idempotentHint", True)
-    return Entry(
+    return ToolSpec(
         name=prefix + tool.name,
         function=function,
         where=Location(where.file, sources[where.file].definition_line(function, where.line) or where.line),

@@ -6,10 +6,10 @@ They write beside their scripts and env files, which would stop the load. Only t
 import os
 
 if os.environ.get("MCPSH_SANDBOX"):
-    from mcpsh.sandbox import protected
+    from mcpsh.sandbox import paths
 
-    def of_server(config, programs, all_of_them=protected.of_server):
+    def of_server(config, programs, all_of_them=paths.protected_files):
         lifted = {config.settings.env_file, *(script.path for script in config.scripts)}
         return (file for file in all_of_them(config, programs) if file.path not in lifted)
 
-    protected.of_server = of_server
+    paths.protected_files = of_server

@@ -1,0 +1,127 @@
+"""The file of --callers: a table for each caller, with the digest of their token and their scopes."""
+
+import hashlib
+import logging
+import math
+import os
+import re
+import time
+import tomllib
+from pathlib import Path
+
+import anyio
+from anyio import to_thread
+
+from mcpsh.auth import BadToken
+from mcpsh.base import text
+from mcpsh.base.errors import Diagnostic, Location, McpshError, ParseError, ScriptError
+from mcpsh.base.log import Log
+from mcpsh.calls.caller import Grant
+from mcpsh.config import kinds
+
+_KEYS = ("token_sha256", "scopes")
+_MOST_BYTES = 4 * 2**20
+_RETRY_SECONDS = 1.0
+
+
+def digest_of(token: str) -> str:
+    """Our tokens are random, so a quick digest is enough. It also keeps a lookup's timing from telling anything."""
+    return hashlib.sha256(token.encode("latin-1")).hexdigest()
+
+
+class Callers:
+    def __init__(self, file: Path, log: Log) -> None:
+        """Raises McpshError."""
+        self._file = file.absolute()
+        self._log = log
+        self._reading = anyio.Lock()
+        self._version = self._version_now()
+        self._by_digest = self._read()
+        self._retry_at = math.inf
+
+    async def grant_of(self, token: str) -> Grant:
+        await self.refresh()
+        if grant := self._by_digest.get(digest_of(token)):
+            return grant
+        raise BadToken("is not that of any caller")
+
+    def has_withdrawn(self, grant: Grant) -> bool:
+        now = self._by_digest.get(grant.digest)
+        return not (now and now.name == grant.name and now.scopes >= grant.scopes)
+
+    async def refresh(self) -> None:
+        """A read may fail for a passing cause, such as a lack of descriptors. That must not keep a leaver in."""
+        if not self._is_due():
+            return
+        async with self._reading:
+            if not self._is_due():
+                return
+            version, retry_at = self._version_now(), math.inf
+            try:
+                self._by_digest = await to_thread.run_sync(self._read)
+                self._log.write(logging.INFO, "read the callers again", callers=len(self._by_digest))
+            except McpshError as error:
+                retry_at = time.monotonic() + _RETRY_SECONDS
+                if version != self._version:
+                    message = "the callers file is broken; the last good one stays"
+                    self._log.write(logging.ERROR, message, detail=str(error))
+            self._version, self._retry_at = version, retry_at
+
+    def _is_due(self) -> bool:
+        return self._version_now() != self._version or time.monotonic() >= self._retry_at
+
+    def _version_now(self) -> tuple[int, ...] | None:
+        try:
+            status = os.stat(self._file)
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _read(self) -> dict[str, Grant]:
+        if not os.path.isfile(self._file):
+            fix = f"Make it with `mcpsh token NAME --callers {self._file}`."
+            raise ScriptError(Diagnostic(Location(self._file), "the callers file is missing, or out of reach", fix))
+        return {grant.digest: grant for grant in parse(self._file, read(self._file))}
+
+
+def read(file: Path) -> str:
+    content = text.read_text(file, "the callers file")
+    if len(content) > _MOST_BYTES:
+        cause = f"the callers file is over {_MOST_BYTES // 2**20} MiB"
+        raise ScriptError(Diagnostic(Location(file), cause, "For so many callers, use --oauth-issuer."))
+    return content
+
+
+def parse(file: Path, content: str) -> list[Grant]:
+    """Raises ScriptError. No message repeats a value, as someone may have pasted a token there."""
+    try:
+        tables = tomllib.loads(content)
+    except (ValueError, RecursionError) as error:
+        fix = "Correct it there. Text goes in straight quotes, and a caller is given once."
+        raise ScriptError(Diagnostic(Location(file), f"the callers file is not valid TOML: {error}", fix)) from None
+    grants: dict[str, Grant] = {}
+    for name, table in tables.items():
+        try:
+            grant = _grant(name, table)
+            if (other := grants.setdefault(grant.digest, grant)) is not grant:
+                raise ParseError(f"it has the token of {other.name}", "Give each caller a token of their own.")
+        except ParseError as parse_error:
+            cause = f"the caller {text.quoted(name)}: {parse_error.cause}"
+            raise ScriptError(Diagnostic(Location(file), cause, parse_error.fix)) from None
+    return list(grants.values())
+
+
+def _grant(name: str, table: object) -> Grant:
+    if not isinstance(table, dict):
+        raise ParseError("it is not a table", "Start each caller with a line such as [ada].")
+    for key in table.keys() - _KEYS:
+        dotted = f'Put a name that has a dot in quotes, as in ["{text.shorten(f"{name}.{key}")}"].'
+        fix = dotted if isinstance(table[key], dict) else f"The keys are {' and '.join(_KEYS)}."
+        raise ParseError(f"there is no key {text.quoted(key)}", fix)
+    digest, scopes = table.get("token_sha256"), table.get("scopes", [])
+    if not (isinstance(digest, str) and re.fullmatch("[0-9a-fA-F]{64}", digest)):
+        raise ParseError("token_sha256 is not 64 hex digits", "Let `mcpsh token` write it. It is not the token itself.")
+    if not (isinstance(scopes, list) and all(isinstance(scope, str) for scope in scopes)):
+        raise ParseError("scopes is not a list of words", 'Write it like scopes = ["db:read", "db:write"].')
+    granted = frozenset(scope for words in scopes for scope in kinds.parse_scopes(words))
+    return Grant(kinds.check_caller(name), granted, digest.lower())

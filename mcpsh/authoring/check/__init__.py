@@ -1,0 +1,24 @@
+"""The rules of `mcpsh check`."""
+
+from mcpsh.authoring.check import declarations, flow, needs, pitfalls
+from mcpsh.authoring.check.code import Code, Finding, silenced_rules
+from mcpsh.calls.loaded import LoadedScript
+
+
+def run(loaded: LoadedScript, server_name: str | None = None) -> list[Finding]:
+    spec, code = loaded.spec, Code(loaded)
+    findings = [
+        *(Finding("load", *diagnostic) for diagnostic in (*spec.errors, *spec.left_out)),
+        *(Finding("load-warning", *diagnostic) for diagnostic in spec.warnings),
+        *declarations.check_declarations(loaded, code),
+        *needs.check_needs(loaded, code),
+        *flow.check_flow(loaded, code),
+        *pitfalls.check_pitfalls(spec, code),
+        *declarations.check_jobs(spec),
+        *pitfalls.check_messages(spec, code),
+        *declarations.check_clients(spec, server_name or spec.header.name),
+        *needs.check_shellcheck(loaded, code),
+    ]
+    silenced = silenced_rules(loaded, code)
+    kept = {finding for finding in findings if finding.rule == "load" or (finding.rule, finding.where) not in silenced}
+    return sorted(kept, key=lambda finding: (finding.where, finding.rule, finding.cause))

@@ -1,0 +1,252 @@
+"""Whether a function uses its parameters, and as the values that they are.
+
+Whether the tags and the code agree.
+
+What the protocol allows, but deployed clients or their model providers reject.
+
+Whether the tools that should be jobs are, and what a job does not share with a call.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tree_sitter import Node
+
+from mcpsh.authoring.check import needs
+from mcpsh.authoring.check.code import Code, Finding, Part
+from mcpsh.base.errors import Location
+from mcpsh.calls.loaded import LoadedScript
+from mcpsh.schema import params
+from mcpsh.script import reader, syntax
+from mcpsh.script.scanner import Block
+from mcpsh.script.specs import ScriptSpec, ToolSpec
+from mcpsh.script.syntax import line_of, name_of, text_of
+from mcpsh.script.tags import KNOWN_TAGS, SERVER_TAGS
+
+_KEY = re.compile(rf"(?<!\S)({'|'.join(params.KEYS)})=\S")
+_VALUE = r'"?\$(?:(\w+)|\{(\w+)(?::?-)?\})"?'
+_EMPTINESS_TEST = re.compile(rf"(?:\[|!|&&|\|\||\btest) +-[nz] +{_VALUE}|\[ +(?:! +)?{_VALUE} +\]")
+
+
+def check_parameters(entries: list[ToolSpec], blocks: Mapping[str, Block | None], code: Code) -> Iterator[Finding]:
+    reads = _Reads(entries, code)
+    for entry in (entry for entry in entries if entry.params):
+        block = blocks.get(entry.function)
+        tags = {re.split(r"\W", tag.text)[0]: tag.where for tag in (block.tags if block else ()) if tag.name == "param"}
+        yield from _wording(entry, tags)
+        if entry.function not in code.functions:
+            continue
+        function = Part(*code.functions[entry.function], entry.function)
+        flags = {param.name for param in entry.params if param.flag}
+        hidden = dict(_hiding_locals(entry, function))
+        unused = {param.name for param in entry.params if not reads.includes(entry.function, param.name)}
+        if reads.includes(entry.function, "MCP_ARGV"):
+            unused -= flags
+        if any(name in ("1", "@", "*") for name, _ in syntax.variables_read(function.node)):
+            unused.clear()
+        for name in unused - set(hidden.values()):
+            use = 'Pass "${MCP_ARGV[@]}" to the program' if name in flags else f'Use "${name}"'
+            cause = f"{entry.name} never uses its parameter {name}"
+            yield Finding("unused-param", tags.get(name, entry.where), cause, f"{use}, or remove the tag.")
+        yield from hidden
+        yield from _tests_for_emptiness(entry, function)
+
+
+class _Reads:
+    """Which parameters each function reads, itself or through those that it calls. Each name is one bit."""
+
+    def __init__(self, entries: list[ToolSpec], code: Code) -> None:
+        names = {"MCP_ARGV", *(param.name for entry in entries for param in entry.params)}
+        self._bits = {name: 1 << index for index, name in enumerate(names)}
+        self._masks = {}
+        for function in reversed(code.reachable(entry.function for entry in entries if entry.params)):
+            body = code.functions[function][1]
+            self._masks[function] = (
+                -1 if body.has_error else sum(self._bits[name] for name in _names_read(body) & names)
+            )
+        before = None
+        while before != self._masks:
+            before = dict(self._masks)
+            for function in before:
+                for callee in code.callees(function):
+                    self._masks[function] |= self._masks[callee]
+
+    def includes(self, function: str, name: str) -> bool:
+        return bool(self._masks[function] & self._bits[name])
+
+
+def _wording(entry: ToolSpec, tags: Mapping[str, Location]) -> Iterator[Finding]:
+    for param in entry.params:
+        tag = tags.get(param.name, entry.where)
+        if "description" not in param.schema and not entry.uri:
+            cause = f"the parameter {param.name} of {entry.name} has no description"
+            yield Finding("missing-description", tag, cause, "Add a few words after its type.")
+        if key := _KEY.search(param.schema.get("description", "")):
+            cause = f"{key[1]}= comes after the text of {param.name}, so it is only text"
+            yield Finding("key-in-text", tag, cause, "Move it to just after the type.")
+
+
+def _names_read(body: Node) -> set[str]:
+    names = {name for name, _ in syntax.variables_read(body)}
+    # The parser does not see all that arithmetic, here-documents and code in quotes read.
+    for sum_ in re.findall(r"\(\(.*\)\)|\[.*\]", text_of(body)):
+        names.update(re.findall(r"[A-Za-z_]\w*", sum_))
+    for node in (*syntax.find(body, "heredoc_body"), *syntax.commands(body, "trap", "eval")):
+        names.update(re.findall(r"\$\{?([A-Za-z_]\w*)", text_of(node)))
+    exports = (each for each in syntax.find(body, "declaration_command") if text_of(each.children[0]) == "export")
+    return names | {text_of(word) for export in exports for word in export.named_children}
+
+
+def _hiding_locals(entry: ToolSpec, function: Part) -> Iterator[tuple[Finding, str]]:
+    """`local city=$1`, as in a function that takes its arguments by position, or a bare `local city`."""
+    assignments, declared = defaultdict(list), defaultdict(list)
+    for node in syntax.find(function.node, "variable_assignment", "declaration_command"):
+        if node.type == "variable_assignment":
+            assignments[name_of(node)].append(node)
+        elif text_of(node.children[0]) == "local":
+            for word in node.named_children:
+                declared[text_of(word)].append(word)
+    for name in (param.name for param in entry.params):
+        hiding = [each for each in assignments[name] if re.match(r'\w+="?\$\{?[1-9]', text_of(each))]
+        for node in hiding if assignments[name] else declared[name]:
+            fix = f'Remove it: the value is already in "${name}", and $1 is all the arguments as JSON.'
+            yield Finding("misused-param", function.at(node), f"this hides the parameter {name}", fix), name
+
+
+def _tests_for_emptiness(entry: ToolSpec, function: Part) -> Iterator[Finding]:
+    booleans = {param.name: param for param in entry.params if param.kind == "boolean" and not param.is_array}
+    # Where it may be absent, empty does mean something.
+    never_empty = {name for name, param in booleans.items() if param.required or "default" in param.schema}
+    for number, line in enumerate(text_of(function.node).split("\n") if booleans else (), line_of(function.node)):
+        if not line.lstrip().startswith("#"):
+            tested = never_empty.intersection(map("".join, _EMPTINESS_TEST.findall(line)))
+            for name in tested.union(each for each in re.findall(r"\$\{(\w+):?\+", line) if each in booleans):
+                cause = f"this tests whether {name} is empty, but `false` is not"
+                yield Finding("misused-param", Location(function.path, number), cause, f"Test [[ ${name} == true ]].")
+
+
+def check_declarations(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
+    spec = loaded.spec
+    blocks = {
+        function: block for function, _, block in reader.function_blocks(loaded.sources, loaded.manifest.functions)
+    }
+    for entry in spec.entries:
+        if not entry.description:
+            fix = "Say what it does in a comment directly above it. The model chooses by that."
+            yield Finding("missing-description", entry.where, f"{entry.name} has no description", fix)
+    yield from check_parameters(spec.entries, blocks, code)
+    yield from _redefinitions(loaded, code)
+    for env in spec.env:
+        if needs.is_a_secrets_name(env.name) and not env.secret:
+            fix = "Write secret after its name, and its value is masked in results and logs."
+            yield Finding(
+                "unmasked-secret", env.where, f"{env.name} sounds like a secret, but is not marked as one", fix
+            )
+    for missing in loaded.all_missing():
+        cause = f"{missing} is missing here, so calls that need it fail"
+        yield Finding("not-configured", missing.where, cause, "Set or install it.")
+    if not spec.is_legacy:
+        yield from _unserved_blocks(loaded, blocks, code)
+
+
+def _redefinitions(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
+    """Only those at the top level. In the branches of an `if`, two definitions are meant."""
+    served = {entry.function: entry.where for entry in loaded.spec.entries}
+    for path, tree in code.trees.items():
+        for node in (node for node in tree.named_children if node.type == "function_definition"):
+            name, where = syntax.name_of(node), Location(path, syntax.line_of(node))
+            if served.get(name, where) != where:
+                yield Finding("defined-twice", where, f"{name} is replaced by the one at {served[name]}", "Rename one.")
+
+
+def _unserved_blocks(loaded: LoadedScript, blocks: dict[str, Block | None], code: Code) -> Iterator[Finding]:
+    served = [blocks.get(entry.function) for entry in loaded.spec.entries]
+    served += [block for file in code.serving_files for block in loaded.sources[file].header_blocks]
+    in_use = set(map(id, served))
+    for source in (source for path, source in loaded.sources.items() if path not in code.libraries):
+        for block in source.blocks:
+            tags = [tag for tag in block.tags if tag.name in KNOWN_TAGS - SERVER_TAGS]
+            if tags and id(block) not in in_use and not block.has_any({"private"}):
+                fix = "Put it directly above a tool_ function, or tag that function @prompt or @resource."
+                yield Finding("unserved-tags", tags[0].where, f"this block has @{tags[0].name} but serves nothing", fix)
+
+
+_LONGEST_NAMES = 60  # clients join the server's name to the tool's, and providers stop at 64
+_LONGEST_DESCRIPTION = 2048
+_COMBINERS = ("oneOf", "anyOf", "allOf")
+
+
+def check_clients(spec: ScriptSpec, server_name: str) -> Iterator[Finding]:
+    for tool in spec.tools.values():
+        if not re.fullmatch("[A-Za-z0-9_-]+", tool.name):
+            yield Finding(
+                "client-name",
+                tool.where,
+                f"some clients reject the name {tool.name}",
+                "Use only letters, digits, _ and -.",
+            )
+        if (length := len(server_name) + len(tool.name)) > _LONGEST_NAMES:
+            cause = f"the names of the server and of {tool.name} have {length} characters together"
+            yield Finding("client-name", tool.where, cause, f"Shorten them to {_LONGEST_NAMES}.")
+        if len(tool.description) > _LONGEST_DESCRIPTION:
+            cause = f"the description of {tool.name} has {len(tool.description)} characters"
+            yield Finding("client-description", tool.where, cause, f"Shorten it to {_LONGEST_DESCRIPTION}.")
+        for key in (key for key in _COMBINERS if key in tool.input.document):
+            cause = f"the schema of {tool.name} has {key} at its root"
+            yield Finding(
+                "client-schema",
+                tool.where,
+                cause,
+                "List all the properties, and check their combination in the function.",
+            )
+        for name, part in tool.input.document.get("properties", {}).items():
+            for cause, fix in _schema_faults(name, part):
+                yield Finding("client-schema", tool.where, f"in the schema of {tool.name}, {cause}", fix)
+
+
+def _schema_faults(name: str, part: Any) -> Iterator[tuple[str, str]]:
+    part = part if isinstance(part, dict) else {}
+    if isinstance(part.get("type"), list):
+        yield f"{name} has a list of types", "Give it one type; leave it out of `required` instead of allowing null."
+    elif "type" not in part and "$ref" not in part:
+        yield f"{name} has no type", "Give it one type."
+    elif part.get("type") == "array" and "items" not in part:
+        yield f"the array {name} has no items", 'Add "items" with their type.'
+    if isinstance(part.get("items"), dict):
+        yield from _schema_faults(f"{name}[]", part["items"])
+    for child, schema in part.get("properties", {}).items():
+        yield from _schema_faults(f"{name}.{child}", schema)
+
+
+_CLIENT_SECONDS = 60
+
+
+def check_jobs(spec: ScriptSpec) -> Iterator[Finding]:
+    for tool in spec.tools.values():
+        # Only its own tag: a header's does not say which of the tools take long.
+        if not tool.background and (seconds := tool.limits.timeout or 0) > _CLIENT_SECONDS:
+            cause = f"{tool.name} may take {seconds:g} s, but most clients give up after {_CLIENT_SECONDS} s"
+            yield Finding("long-timeout", tool.where, cause, "Add `# @background`, so that it outlives the request.")
+        inherited = not tool.limits.timeout and spec.tagged_limits(tool).timeout
+        if tool.background and inherited and inherited <= _CLIENT_SECONDS:
+            cause = f"the header's @timeout stops the job {tool.name} after {inherited:g} s"
+            yield Finding("short-job", tool.where, cause, "Give it its own, such as `# @timeout 1h`.")
+    for sharers in _under_one_header_tag(spec):
+        if call := next((tool for tool in sharers if not tool.background), None):
+            for job in (tool for tool in sharers if tool.background):
+                cause = f"the header's @concurrency counts jobs apart, so {call.name} can run beside {job.name}"
+                fix = (
+                    f"If they must not overlap, make both @background. Otherwise give {job.name} its own @concurrency."
+                )
+                yield Finding("split-concurrency", job.where, cause, fix)
+
+
+def _under_one_header_tag(spec: ScriptSpec) -> list[list[ToolSpec]]:
+    groups: dict[Path | None, list[ToolSpec]] = defaultdict(list)
+    for tool in spec.tools.values():
+        if spec.tagged_limits(tool).concurrency and not tool.limits.concurrency:
+            groups[tool.where.file if tool.file_limits.concurrency else None].append(tool)
+    return list(groups.values())

@@ -1,0 +1,198 @@
+"""Code that means something else in a tool than it seems to, and code that cannot be checked at all.
+
+Failures that a model could not recover from: hidden as successes, or worded for someone else.
+"""
+
+import re
+from collections.abc import Iterator
+
+from tree_sitter import Node
+
+from mcpsh.authoring.check.code import Code, Finding, Part, functions_of
+from mcpsh.base.errors import Location
+from mcpsh.script import syntax
+from mcpsh.script.specs import ScriptSpec
+from mcpsh.script.syntax import SyntaxTree, name_of, text_of
+
+_RESULT_HELPERS = ("mcp_set", "mcp_rows", "mcp_message", "mcp_link", "mcp_attach")
+_SUBSTITUTIONS = ("command_substitution", "process_substitution")
+_ALWAYS_WORK = {":", "true", "echo", "printf", "pwd", "basename", "dirname", "whoami", "uname", "hostname", "mcp_fail"}
+_FILTERS = {"base64", "cat", "cksum", "cut", "head", "rev", "sed", "sort", "tail", "tr", "uniq", "wc"}
+
+
+def check_pitfalls(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
+    yield from _unparsed(spec, code)
+    commands = (each for part in code.parts for each in syntax.commands(part.node, "set", "shopt"))
+    has_pipefail = any(re.search(r"-\w*o +pipefail", text_of(command)) for command in commands)
+    for part in code.checked:
+        yield from _pids_in_paths(part)
+        for helper in syntax.commands(part.node, *_RESULT_HELPERS):
+            yield from _swallowed_failures(helper, part, code, has_pipefail)
+
+
+def _unparsed(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
+    stumbles = {}  # only the first in each function, and in each file's top level: it causes more
+    for part in code.checked:
+        if (part.path, part.function) not in stumbles and part.node.has_error:
+            stumbles[part.path, part.function] = Location(part.path, syntax.rejected_line(part.node))
+    for (_, function), where in stumbles.items():
+        cause = f"check cannot parse {function or 'the top-level code'} from about here, so it may miss faults in it"
+        yield Finding("unparsed", where, cause, "Bash accepts it. Write it more plainly, or review it yourself.")
+    for entry in spec.entries:
+        for function in (each for each in functions_of(entry) if each not in code.functions):
+            cause = f"check cannot find the code of {function}, so it may miss faults in it"
+            yield Finding("unparsed", entry.where, cause, "Define it without eval, or review it yourself.")
+
+
+def _pids_in_paths(part: Part) -> Iterator[Finding]:
+    places = [node for name, node in syntax.variables_read(part.node) if name == "$"]
+    # The parser sees no variable in a $$ that ends a word.
+    places += (word.children[-1] for word in syntax.find(part.node, "concatenation") if text_of(word).endswith("$$"))
+    for node in places:
+        word = next((each for each in syntax.ancestors(node) if each.type in ("string", "concatenation")), None)
+        if re.search(r"/\S*\$\{?\$|[._-]\$\{?\$|\$\$\}?[./]\w", text_of(word)):
+            cause = "$$ is the same in every call, so concurrent calls would share this file"
+            yield Finding("pid-in-path", part.at(node), cause, 'Put it in "$MCP_CALL_TMPDIR".')
+
+
+def _swallowed_failures(helper: Node, part: Part, code: Code, has_pipefail: bool) -> Iterator[Finding]:
+    name, outer = name_of(helper), helper.parent
+    words = helper.children
+    if outer and outer.type == "redirected_statement":
+        words = [*words, *outer.children[1:]]
+    for substitution in (each for word in words for each in _substitutions(word)):
+        last = substitution.named_children[-1:]
+        if last and _can_fail(last[0], code):
+            cause = f"if the substituted command fails, {name} still succeeds"
+            fix = f'First write `value=$(…) || return`, and then give "$value" to {name}.'
+            if last[0].type == "pipeline" and not has_pipefail:
+                fix += " A pipeline also needs `set -o pipefail`."
+            yield Finding("swallowed-failure", part.at(substitution), f"{cause}, even under set -e", fix)
+    stages = outer.named_children if name == "mcp_rows" and outer and outer.type == "pipeline" else [helper]
+    if not has_pipefail and _any_can_fail(stages[: stages.index(helper)], code):
+        cause = "if a command before the | fails, mcp_rows still succeeds"
+        yield Finding("swallowed-failure", part.at(helper), cause, "Add `set -o pipefail` to the script.")
+
+
+def _substitutions(node: Node) -> Iterator[Node]:
+    if node.type in _SUBSTITUTIONS:
+        yield node
+    else:
+        for child in node.children:
+            yield from _substitutions(child)
+
+
+def _can_fail(statement: Node, code: Code, is_fed: bool = False, within: tuple[str, ...] = ()) -> bool:
+    """No, if it only formats text or deals with its own failure, as in `grep -c x f || true`."""
+    children = [child for child in statement.named_children if child.type != "comment"]
+    match statement.type:
+        case "command":
+            name, words = name_of(statement), [text_of(word) for word in syntax.arguments_of(statement)]
+            if name in code.functions and name not in within:
+                function = code.functions[name][1]
+                body = function.child_by_field_name("body")
+                returns = any(syntax.commands(function, "return", "exit"))
+                return not body or returns or _can_fail(body, code, is_fed, (*within, name))
+            if name == "date":
+                return not all(re.match(r"""['"]?\+|-u$|-I""", word) for word in words)
+            if name == "jq":
+                return not any(re.fullmatch(r"-\w*n\w*", word) for word in words) or "--argjson" in words
+            return name not in _ALWAYS_WORK and not (name in _FILTERS and (is_fed or "<<<" in text_of(statement)))
+        case "pipeline":
+            return _any_can_fail(children, code, within)
+        case "list" if statement.children[1].type == "||":
+            return _can_fail(children[-1], code, is_fed, within)
+        case "list":
+            return any(_can_fail(child, code, is_fed, within) for child in children)
+        case "compound_statement" | "subshell" | "else_clause" | "elif_clause" if children:
+            return _can_fail(children[-1], code, is_fed, within)
+        case "if_statement":
+            clauses = [child for child in children if child.type.endswith("_clause")]
+            lasts = [children[-len(clauses) - 1], *clauses]
+            return any(_can_fail(last, code, is_fed, within) for last in lasts)
+        case "redirected_statement":
+            return _can_fail(children[0], code, is_fed or "<<" in text_of(statement), within)
+    return True
+
+
+def _any_can_fail(stages: list[Node], code: Code, within: tuple[str, ...] = ()) -> bool:
+    return any(_can_fail(stage, code, index > 0, within) for index, stage in enumerate(stages))
+
+
+_SOUNDS_LIKE_FAILURE = re.compile(
+    r"""(?<!no\ )(?<!without\ )\b(?: error | failed | failure | invalid | denied | cannot | can't | could\ not | unable
+        | not\ found | no\ such | not\ allowed | missing | must\ be | is\ required | refused )\b
+        | "(?:success|ok|valid)\\?":\s*false""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_LISTS_FAILURES = re.compile(
+    r"""\b(?:errors?|failures?|raises|throws)\s*: | \b(?:fails|errors|returns\ an\ error)\ (?:with|if|when)\b
+        | \b(?:resource_not_found|stale_state|invalid_input|permission_denied|rate_limited|auth_required)\b""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_POINTS_ELSEWHERE = re.compile(
+    r"\b(?:see|refer to|check|read) (?:the |its |this )?(?:tool(?:'s)? )?description", re.IGNORECASE
+)
+
+
+def check_messages(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
+    for entry in spec.entries:
+        if _LISTS_FAILURES.search(entry.description):
+            cause = f"the description of {entry.name} lists failures, which every request then pays for"
+            yield Finding(
+                "failures-in-description", entry.where, cause, "Explain each failure in its own message instead."
+            )
+    yield from hidden_failures(spec, code)
+    settings = {env.name for env in spec.env}
+    for path, body, _ in code.own_functions(entry.function for entry in spec.entries):
+        for message in _failure_messages(body):
+            where = Location(path, syntax.line_of(message))
+            words = text_of(message)
+            if message.type != "raw_string":  # an expanded variable shows its value, not its name
+                words = re.sub(r"\$\{[^}]*\}|\$\w+", "", words)
+            for name in re.findall(r"\b[A-Z][A-Z0-9_]+\b", words):
+                if name in settings or re.fullmatch(
+                    r"\w+_(TOKEN|KEY|SECRET|PASSWORD|URL|DIR|PATH|HOME|HOST|FILE)", name
+                ):
+                    fix = "Say what the model should do, such as tell the user. Name the variable with mcp_log."
+                    yield Finding("failure-wording", where, f"the message names {name}, which a model cannot set", fix)
+            if _POINTS_ELSEWHERE.search(words):
+                yield Finding(
+                    "failure-wording",
+                    where,
+                    "the message points to the description",
+                    "Say the next step in the message.",
+                )
+
+
+def hidden_failures(spec: ScriptSpec, program: SyntaxTree) -> Iterator[Finding]:
+    for path, body in filter(None, (program.functions.get(entry.function) for entry in spec.entries)):
+        for ending in syntax.commands(body, "return", "exit"):
+            printed = _printed_before(ending)
+            if _status(ending) in ("0", "") and any(_SOUNDS_LIKE_FAILURE.search(text_of(word)) for word in printed):
+                cause = f"`{text_of(ending)}` after a failure message reports a success"
+                yield Finding(
+                    "hidden-failure", Location(path, syntax.line_of(ending)), cause, "Use `return 1`, or mcp_fail."
+                )
+
+
+def _status(ending: Node) -> str:
+    return "".join(map(text_of, syntax.arguments_of(ending)))
+
+
+def _printed_before(ending: Node) -> list[Node]:
+    """The words of the `echo` or `printf` that runs just before, passing over comments and logging."""
+    before = ending.prev_named_sibling
+    while before and (before.type == "comment" or syntax.name_of(before) in ("log", "mcp_log")):
+        before = before.prev_named_sibling
+    while before and before.type in ("redirected_statement", "list"):
+        before = before.child_by_field_name("body") or before.named_children[-1]
+    return syntax.arguments_of(before) if before and syntax.name_of(before) in ("echo", "printf", "jq") else []
+
+
+def _failure_messages(body: Node) -> Iterator[Node]:
+    for command in syntax.commands(body, "mcp_fail"):
+        yield from syntax.arguments_of(command)[1:]
+    for ending in syntax.commands(body, "return", "exit"):
+        if _status(ending) not in ("0", ""):
+            yield from _printed_before(ending)

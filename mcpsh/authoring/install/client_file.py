@@ -1,0 +1,152 @@
+"""Edits JSON that may have comments and trailing commas, and leaves every other byte alone.
+
+A client's config file, in TOML or JSON, edited so that everything else in it stays.
+"""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from mcpsh.base.jsontext import Json
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_COMMENT = rf"({_STRING})|//[^\n]*|/\*.*?\*/"
+_TRAILING_COMMA = rf"({_STRING})|,(?=\s*[}}\]])"
+_decoder = json.JSONDecoder()
+
+
+class _Member(NamedTuple):
+    name: str
+    key: tuple[int, int]  # where that is written
+    start: int  # of its value
+    end: int
+
+
+def _blank(pattern: str, text: str) -> str:
+    """Spaces in place of each match outside a string, so that offsets and line numbers still hold."""
+    return re.sub(pattern, lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text, flags=re.DOTALL)
+
+
+def _plain(text: str) -> str:
+    return _blank(_TRAILING_COMMA, _blank(_COMMENT, text))
+
+
+def loads(text: str) -> Any:
+    plain = _plain(text)
+    return json.loads(plain) if plain.strip() else {}
+
+
+def with_value(text: str, path: list[str], value: Any) -> str:
+    """`text` must load, and whatever it has along `path` must be objects."""
+    if not _plain(text).strip():
+        text += "\n{}\n" if text.strip() else "{}\n"
+    plain = _plain(text)
+    unit = next(iter(re.findall(r'^([ \t]+)"', plain, re.MULTILINE)), "  ")
+    opening = plain.index("{")
+    for depth, name in enumerate(path, 1):
+        members = list(_members(plain, opening))
+        member = next((each for each in reversed(members) if each.name == name), None)
+        if member and depth < len(path):
+            opening = member.start
+            continue
+        for outer in reversed(path[depth:]):
+            value = {outer: value}
+        written = json.dumps(value, indent=unit, ensure_ascii=False).replace("\n", "\n" + unit * depth)
+        if member:
+            return text[: member.start] + written + text[member.end :]
+        # First in its object, so that the comma is ours and no comment loses its place.
+        after = (
+            "," if members else "" if "\n" in text[opening : plain.index("}", opening)] else "\n" + unit * (depth - 1)
+        )
+        return f"{text[: opening + 1]}\n{unit * depth}{json.dumps(name)}: {written}{after}{text[opening + 1 :]}"
+    raise ValueError("the path is empty")
+
+
+def renamed(text: str, table: str, old: str, new: str) -> str:
+    """`text` must load, and have the key `old` in its object `table`."""
+    plain = _plain(text)
+    opening = {member.name: member.start for member in _members(plain, plain.index("{"))}[table]
+    start, end = {member.name: member.key for member in _members(plain, opening)}[old]
+    return text[:start] + json.dumps(new) + text[end:]
+
+
+def _members(plain: str, opening: int) -> Iterator[_Member]:
+    key = re.compile(rf"[\s,]*({_STRING})\s*:\s*")
+    position = opening + 1
+    while found := key.match(plain, position):
+        _, position = _decoder.raw_decode(plain, found.end())
+        yield _Member(json.loads(found[1]), found.span(1), found.end(), position)
+
+
+class EntryDraft(NamedTuple):
+    """An entry that is ready to be written, and what to tell the user then."""
+
+    content: Json
+    advice: list[str]
+    kept: list[str]  # the flags that only an earlier entry gave
+
+
+class ClientFile:
+    """Raises ValueError or OSError if the file cannot be understood."""
+
+    def __init__(self, path: Path, table: str, is_toml: bool) -> None:
+        self._table = table
+        self._is_toml = is_toml
+        data = path.read_bytes() if path.exists() else b""
+        self._bom = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
+        self._text = data.decode("utf-8-sig")
+        self._content = self._load(self._text)
+        if not isinstance(self._content, dict) or not isinstance(self._content.get(table, {}), dict):
+            raise ValueError(f"it is not an object with an object under {table!r}")
+        self.servers: Json = self._content.get(table, {})
+
+    def rename(self, old: str, new: str) -> None:
+        """Only in JSON. The file itself is not changed."""
+        self._text = renamed(self._text, self._table, old, new)
+        self._content = self._load(self._text)
+        self.servers = self._content[self._table]
+
+    def with_server(self, name: str, entry: Json) -> bytes:
+        text = self._edit_toml(name, entry) if self._is_toml else with_value(self._text, [self._table, name], entry)
+        if "\r\n" in self._text:
+            text = text.replace("\r\n", "\n").replace("\n", "\r\n")
+        if self._load(text) != {**self._content, self._table: {**self.servers, name: entry}}:
+            raise ValueError("it is laid out in a way that cannot be edited safely")
+        return self._bom + text.encode()
+
+    def _load(self, text: str) -> Any:
+        try:
+            return tomllib.loads(text) if self._is_toml else loads(text)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+
+    def _edit_toml(self, name: str, entry: Json) -> str:
+        try:
+            document = tomlkit.parse(self._text)
+            _update(document.setdefault(self._table, tomlkit.table(is_super_table=True)), {name: entry})
+        except TOMLKitError as error:
+            raise ValueError(f"it is laid out in a way that cannot be edited safely: {error}") from None
+        return tomlkit.dumps(document)
+
+
+def _update(table: Any, values: Json) -> None:
+    """Key by key, so that comments inside a table stay."""
+    for key, value in values.items():
+        if isinstance(value, dict) and isinstance(table.get(key), dict):
+            for gone in table[key].keys() - value.keys():
+                del table[key][gone]
+            _update(table[key], value)
+        elif table.get(key) != value:
+            table[key] = value
+
+
+def snippet(table: str, name: str, entry: Json, is_toml: bool) -> str:
+    content = {table: {name: entry}}
+    return tomlkit.dumps(content).rstrip("\n") if is_toml else json.dumps(content, indent=2, ensure_ascii=False)

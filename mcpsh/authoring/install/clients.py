@@ -1,0 +1,210 @@
+"""Where each client keeps its servers, and how it wants them written.
+
+Where an entry goes, and so how it is written: for this user, for a project, or for Windows from inside WSL.
+
+The rest of `install` knows one form of entry, with `command`, `args` and `env`.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from mcpsh.base.errors import McpshError
+from mcpsh.base.jsontext import Json
+
+
+class Timeout(NamedTuple):
+    """The key of an entry that says how long the client waits for a call."""
+
+    key: str
+    per_second: int
+    usual: int  # in seconds, without the key
+
+
+class ClientApp(NamedTuple):
+    config: Callable[[], Path]
+    in_project: str | None = None  # the file that a project commits
+    table: str = "mcpServers"
+    local_type: str | None = None  # the `type` of an entry that has a command
+    remote_type: str | None = None  # and of one that has a URL
+    url_key: str | None = "url"
+    joins_command: bool = False  # whether `command` is a list with the arguments, beside `environment`
+    reference: str | None = None  # how a value can name one of the user's own variables
+    forwards: bool = False  # whether it lists the variables to pass on instead, as `env_vars`
+    expands: str | None = None  # a pattern for what it would replace in a value
+    workspace: str | None = None  # how it names the project's folder, if it may start a server elsewhere
+    timeout: Timeout | None = None
+    gives_up_at: int | None = None  # seconds, where nothing changes that
+    splits_names: bool = False  # at a _
+    on_windows: str | None = None  # its file, if it is a Windows program that does not look inside WSL
+
+    @property
+    def is_toml(self) -> bool:
+        return self.config().suffix == ".toml"
+
+    def name_for(self, name: str) -> str:
+        return plain_name(name.replace("_", "-") if self.splits_names else name)
+
+    def refuse_expansions(self, words: Iterable[str]) -> None:
+        for found in filter(None, map(self.expansion_in, words)):
+            fix = "Rename it, or use --env-file."
+            raise McpshError(f"a path or a value has a {found} that this client would expand", fix)
+
+    def expansion_in(self, word: str) -> str | None:
+        found = self.expands and re.search(self.expands, word)
+        return found[0] if found else None
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-") or "mcpsh"
+
+
+def _folder(variable: str, default: Path) -> Path:
+    return Path(os.environ.get(variable) or default)
+
+
+def _xdg() -> Path:
+    return _folder("XDG_CONFIG_HOME", Path.home() / ".config")
+
+
+def _applications() -> Path:
+    return Path.home() / "Library/Application Support" if sys.platform == "darwin" else _xdg()
+
+
+def in_use(file: Path) -> Path:
+    """opencode reads its file under either ending."""
+    other = file.with_suffix(".jsonc")
+    return other if file.name == "opencode.json" and other.exists() and not file.exists() else file
+
+
+CLIENTS = {
+    "claude-desktop": ClientApp(
+        lambda: _applications() / "Claude/claude_desktop_config.json",
+        url_key=None,
+        gives_up_at=60,
+        on_windows=r"%APPDATA%\Claude\claude_desktop_config.json",
+    ),
+    "claude-code": ClientApp(
+        lambda: _folder("CLAUDE_CONFIG_DIR", Path.home()) / ".claude.json",
+        ".mcp.json",
+        local_type="stdio",
+        remote_type="http",
+        reference="${%s:-}",  # without the default, an unset variable would arrive as this very text
+        expands=r"\$\{",
+    ),
+    "cursor": ClientApp(
+        lambda: Path.home() / ".cursor/mcp.json",
+        ".cursor/mcp.json",
+        local_type="stdio",
+        reference="${env:%s}",
+        expands=r"\$\{",
+        workspace="${workspaceFolder}",
+        on_windows=r"%USERPROFILE%\.cursor\mcp.json",
+    ),
+    "vscode": ClientApp(
+        lambda: _applications() / "Code/User/mcp.json",
+        ".vscode/mcp.json",
+        table="servers",
+        local_type="stdio",
+        remote_type="http",
+        reference="${env:%s}",
+        expands=r"\$\{",
+        workspace="${workspaceFolder}",
+        on_windows=r"%APPDATA%\Code\User\mcp.json",
+    ),
+    "codex": ClientApp(
+        lambda: _folder("CODEX_HOME", Path.home() / ".codex") / "config.toml",
+        ".codex/config.toml",
+        table="mcp_servers",
+        forwards=True,
+        timeout=Timeout("tool_timeout_sec", 1, 300),
+    ),
+    "gemini": ClientApp(
+        lambda: _folder("GEMINI_CLI_HOME", Path.home()) / ".gemini/settings.json",
+        ".gemini/settings.json",
+        url_key="httpUrl",
+        reference="${%s}",
+        expands=r"\$(?=[{\w])",
+        timeout=Timeout("timeout", 1000, 600),
+        splits_names=True,  # and its policies then miss the server's tools, without a word
+    ),
+    "opencode": ClientApp(
+        lambda: _xdg() / "opencode/opencode.json",
+        "opencode.json",
+        table="mcp",
+        local_type="local",
+        remote_type="remote",
+        joins_command=True,
+        reference="{env:%s}",
+        expands=r"\{(?:env|file):",
+        timeout=Timeout("timeout", 1000, 60),
+    ),
+}
+
+
+_WSL = "wsl.exe"
+_OF_WINDOWS = re.compile(r"^/mnt/[a-z]/|/AppData/")
+
+
+class Target(NamedTuple):
+    client: ClientApp
+    file: Path | None  # None if Windows has it, and the user has not said where
+    project: Path | None = None  # the folder of a portable entry
+    distribution: str | None = None  # of WSL, if the client is outside it
+
+    def word_for(self, path: Path) -> str:
+        path = Path(os.path.abspath(path))
+        if not self.project:
+            self.client.refuse_expansions([str(path)])
+            return str(path)
+        if not path.is_relative_to(self.project):
+            fix = "Run this in the project's folder, and keep the file in there."
+            raise McpshError(f"{path} is outside {self.project}, so a portable entry cannot name it", fix)
+        inside = [*path.relative_to(self.project).parts]
+        self.client.refuse_expansions(inside)
+        return "/".join([self.client.workspace or ".", *inside])
+
+    def path_of(self, word: str) -> str:
+        return word.replace(self.client.workspace, ".") if self.project and self.client.workspace else word
+
+    def written(self, entry: Json) -> Json:
+        entry = dict(entry)
+        if self.distribution:
+            # With --exec no shell reads the words. Any process can, so values come in through WSLENV.
+            env = dict(entry["env"])
+            inside = ["--exec", "/usr/bin/env", f"PATH={env.pop('PATH')}", entry["command"], *entry["args"]]
+            entry |= {"command": _WSL, "args": ["--distribution", self.distribution, *inside]}
+            entry["env"] = env | ({"WSLENV": ":".join(f"{name}/u" for name in env)} if env else {})
+        if self.client.joins_command:
+            entry |= {"command": [entry["command"], *entry.pop("args")], "environment": entry.pop("env")}
+        return entry
+
+    def read(self, written: Json) -> Json:
+        """Undoes `written`, as far as the entry has its form."""
+        entry = dict(written)
+        if self.client.joins_command and isinstance(words := entry.get("command"), list) and words:
+            entry |= {"command": words[0], "args": words[1:], "env": entry.pop("environment", {})}
+        match entry.get("command") == _WSL and entry.get("args"), entry.get("env"):
+            case [_, _, "--exec", "/usr/bin/env", str(path), command, *args], dict(env) if path.startswith("PATH="):
+                env = {name: value for name, value in env.items() if name != "WSLENV"}
+                entry |= {"command": command, "args": args, "env": env | {"PATH": path.removeprefix("PATH=")}}
+        return entry
+
+
+def choose(name: str, file: Path | None, is_portable: bool) -> Target:
+    """A file is followed through a symlink, as dotfile managers make them."""
+    client = CLIENTS[name]
+    if is_portable:
+        if not client.in_project:
+            fix = "Leave out --portable. To share the server, use `mcpsh bundle`."
+            raise McpshError(f"{name} reads no file of a project", fix)
+        return Target(client, (file or in_use(Path(client.in_project))).resolve(), project=Path.cwd())
+    file = file and file.resolve()
+    distribution = client.on_windows and os.environ.get("WSL_DISTRO_NAME")
+    # An editor that is connected to WSL reads a project's file in there, and starts its servers in there.
+    if distribution and not (file and client.in_project and not _OF_WINDOWS.search(str(file))):
+        return Target(client, file, distribution=distribution)
+    return Target(client, file or in_use(client.config()).resolve())

@@ -1,1 +1,0 @@
-"""What `mcpsh install` knows of clients, and of their config files."""

@@ -1,0 +1,389 @@
+"""Joins a legacy server's files into one list of statements that no longer starts a main loop.
+
+Drops the old core's functions and variables, except those that the rest of the script still uses.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tree_sitter import Node
+
+from mcpsh.base.errors import Diagnostic, Location
+from mcpsh.calls.loaded import LoadedScript
+from mcpsh.script import legacy, syntax
+from mcpsh.script.legacy import functions
+from mcpsh.script.syntax import SyntaxTree, line_of, name_of, text_of
+from mcpsh.shell.manifest import Manifest
+
+MAIN_LOOPS = (legacy.MAIN_LOOP, "run_mcp_http_server")
+_BLOCKS = ("program", "compound_statement", "if_statement", "elif_clause", "else_clause", "case_item", "do_group")
+_OWN_PATH = re.compile(r"\$(?:BASH_SOURCE\b|0|\{(?:BASH_SOURCE(?:\[0\])?|0)(?::-\$0)?(?P<folder>%/\*)?\})")
+_MAIN_GUARD = re.compile(
+    r"""\[\[? +"?\$\{?(?:BASH_SOURCE|0)\S* +(?P<test>==?|!=|-ef) +"?\$\{?(?:BASH_SOURCE|0)\S* +\]\]?"""
+)
+_NO_EFFECT = {"true", "false", ":", "shift", "echo", "printf", "exit", "return", "continue", "break", "dirname"}
+_PROBE = re.compile(r"(?:declare|typeset) -[fF]|type\b|command -[vV]|compgen|hash")
+_FILE_TEST = re.compile(r"\[\[? +(?P<not>! +)?-[efrsx] +(?P<file>\S+|\".*\") +\]\]?")
+_STARTED = "mcp_started"
+_NOT_STARTED = f"""\
+if [[ -z ${_STARTED} ]]; then
+  echo "This server is switched off: the original would not have started its main loop." >&2
+  exit 1
+fi"""
+
+
+class Statement(NamedTuple):
+    comments: str  # and blank lines, above it
+    code: str
+    where: Location
+    is_core: bool
+
+
+class _Edit(NamedTuple):
+    node: Node
+    replacement: str
+
+
+def core_files(program: SyntaxTree) -> set[Path]:
+    """The files that only implement the old SDK."""
+    cores = set()
+    for path, tree in list(program.trees.items())[1:]:
+        defined = [name_of(function) for function in syntax.find(tree, "function_definition")]
+        if any(name in MAIN_LOOPS for name in defined) and not any(name.startswith("tool_") for name in defined):
+            cores.add(path)
+    return cores
+
+
+def included_by(command: Node, file: Path, manifest: Manifest) -> list[Path]:
+    lines = range(line_of(command), command.end_point[0] + 2)
+    return [each.file for each in manifest.inclusions if each.at.file == file and each.at.line in lines]
+
+
+def must_inline(file: Path, manifest: Manifest, program: SyntaxTree, within: frozenset[Path] = frozenset()) -> bool:
+    """A plain library stays where it is. Tags have to go above tools, and originals are never changed."""
+    if file not in program.trees or file in within:
+        return False
+    tree = program.trees[file]
+    return (
+        any(_is_served_or_loop(name_of(function)) for function in syntax.find(tree, "function_definition"))
+        or any(name.startswith("tool_") and where.file == file for name, where in manifest.functions.items())
+        or any(syntax.commands(tree, *MAIN_LOOPS))
+        or legacy.TOOLS_VARIABLE in syntax.variables_assigned(tree)
+        or any(
+            must_inline(each.file, manifest, program, within | {file})
+            for each in manifest.inclusions
+            if each.at.file == file
+        )
+    )
+
+
+def _is_served_or_loop(function: str) -> bool:
+    return function in MAIN_LOOPS or function.startswith("tool_")
+
+
+def is_always_so(condition: Node) -> bool:
+    """Whether it is a main guard, the choice of a transport, or a test that the core is there."""
+    if condition.type in ("list", "negated_command", "redirected_statement"):
+        parts = [each for each in condition.named_children if each.type != "file_redirect"]
+        return all(map(is_always_so, parts))
+    code = text_of(condition)
+    if condition.type == "case_item" and condition.parent:
+        return bool(re.fullmatch(r'"?\$\{?1\b\S*', text_of(condition.parent.child_by_field_name("value"))))
+    is_of_the_core = legacy.MAIN_LOOP in code or (_FILE_TEST.fullmatch(code) and re.search("(?i)core", code))
+    return bool(_MAIN_GUARD.fullmatch(code) or is_of_the_core or name_of(condition) in ("source", "."))
+
+
+def is_include_guard(jump: Node) -> bool:
+    """As in: [[ -n $LOADED ]] && return; LOADED=1"""
+    *_, statement, _ = jump, *syntax.ancestors(jump)
+    after = statement.next_named_sibling
+    while after and after.type == "comment":
+        after = after.next_named_sibling
+    read = {name for name, _ in syntax.variables_read(statement)}
+    is_set_next = after and after.type in ("variable_assignment", "declaration_command")
+    return bool(after and is_set_next and read and read <= syntax.variables_assigned(after))
+
+
+def top_level_returns(tree: Node) -> list[Node]:
+    jumps = (jump for statement in tree.named_children for jump in functions.jumps(statement, lambda _: False))
+    return [jump for jump in jumps if name_of(jump) == "return" and not is_include_guard(jump)]
+
+
+def _always_runs(loop: Node) -> bool:
+    is_in_function = any(each.type == "function_definition" for each in syntax.ancestors(loop))
+    return not is_in_function and all(map(is_always_so, functions.enclosing(loop)))
+
+
+class Flattener:
+    def __init__(self, loaded: LoadedScript, program: SyntaxTree, folder: Path, notes: list[Diagnostic]) -> None:
+        self._manifest = loaded.manifest
+        self._sources = loaded.sources
+        self._program = program
+        self._folder = folder  # where the new script will be
+        self._notes = notes
+        self._entry = loaded.spec.files[0]
+        self._cores = core_files(program)
+        self._done: set[Path] = set()
+        loops = [each for tree in program.trees.values() for each in syntax.commands(tree, legacy.MAIN_LOOP)]
+        self._may_not_start = not all(map(_always_runs, loops))
+
+    def flatten(self) -> list[Statement]:
+        statements = list(self._statements(self._entry))
+        if self._may_not_start:
+            where = Location(self._entry)
+            statements = [
+                Statement("", f"{_STARTED}=", where, False),
+                *statements,
+                Statement("\n", _NOT_STARTED, where, False),
+            ]
+        return statements
+
+    def _statements(self, file: Path) -> Iterator[Statement]:
+        if file in self._done:
+            return
+        self._done.add(file)
+        content = "\n".join(self._sources[file].lines).encode()
+        edits, inlined = self._edits(file)
+        position = 0
+        for start, end, line in _spans(self._program.trees[file], content):
+            comments = re.sub(r"\A#!.*\n", "", content[position:start].decode())
+            position = end + 1
+            for node, included in inlined:
+                if start <= node.start_byte < end:
+                    yield from self._statements(included)
+            own = [edit for edit in edits if start <= edit.node.start_byte < end]
+            code = _apply(own, content, start, end)
+            is_remnant = any(edit.replacement in ("true", "false", "") for edit in own) and _has_no_effect(code)
+            if not is_remnant:
+                yield Statement(comments, code, Location(file, line), file in self._cores)
+
+    def _edits(self, file: Path) -> tuple[list[_Edit], list[tuple[Node, Path]]]:
+        tree = self._program.trees[file]
+        edits, inlined = [], []
+        for command in syntax.commands(tree, "source", "."):
+            files = included_by(command, file, self._manifest)
+            if any(must_inline(each, self._manifest, self._program) for each in files):
+                edits.append(_Edit(command, "true"))
+                inlined += [(command, each) for each in files if each in self._program.trees]
+        loops = list(syntax.commands(tree, *MAIN_LOOPS))
+        edits += map(self._start, loops)
+        edits += self._tests_for_the_core(tree)
+        # In the port it would skip what other files add, their checks included.
+        edits += [_Edit(jump, "exit 1") for jump in top_level_returns(tree)]
+        edits += self._shutdown_code(file, [command for command in loops if name_of(command) == legacy.MAIN_LOOP])
+        for assignment in syntax.find(tree, "variable_assignment"):
+            if name_of(assignment) == legacy.TOOLS_VARIABLE:  # it would mark the new script as legacy
+                parent = assignment.parent
+                is_alone = parent and parent.type == "declaration_command" and parent.named_children[-1] == assignment
+                edits.append(_Edit(parent if parent and is_alone else assignment, "true"))
+        for test in syntax.find(tree, "test_command"):
+            if guard := _MAIN_GUARD.fullmatch(text_of(test)):
+                edits.append(_Edit(test, "true" if (guard["test"] != "!=") == (file == self._entry) else "false"))
+        return edits + list(self._moved_paths(file)), inlined
+
+    def _start(self, loop: Node) -> _Edit:
+        """Keeps what the command set for the loop, and that it was reached."""
+        settings = [each for each in loop.children if each.type == "variable_assignment"]
+        words = [text_of(each) for each in settings if name_of(each) != legacy.TOOLS_VARIABLE]
+        steps = [" ".join(["export", *words])] if words else []
+        steps += [f"{_STARTED}=yes"] if self._may_not_start and name_of(loop) == legacy.MAIN_LOOP else []
+        forks = [parent for _, parent in functions.climb(loop) if parent.type in ("subshell", "pipeline")]
+        is_alone = forks and (forks[-1].type == "pipeline" or forks[-1].named_child_count == 1)
+        code = f"{{ {'; '.join(steps)}; }}" if len(steps) > 1 else "".join(steps) or "true"
+        return _Edit(forks[-1] if is_alone else loop, code)
+
+    def _tests_for_the_core(self, tree: Node) -> Iterator[_Edit]:
+        """The port has no core, and needs none."""
+        of_core = {name for name, where in self._manifest.functions.items() if where.file in self._cores}
+        of_core |= {*MAIN_LOOPS, *self._program.reachable(MAIN_LOOPS)}
+        of_core = {
+            name for name in of_core if name in MAIN_LOOPS or re.match("handle_|process_|create_|run_mcp", name)
+        } | (of_core & {"log", "read_json_file"})
+        for node in syntax.find(tree, "command", "declaration_command", "for_statement", "array"):
+            words = [each for each in node.named_children if text_of(each).strip("\"'") in of_core]
+            if node.type in ("for_statement", "array"):
+                if any(text_of(each).strip("\"'") in MAIN_LOOPS for each in words):
+                    yield from (_Edit(word, "mcp_log") for word in words)  # a function that is always there
+            elif words and _PROBE.match(text_of(node)) and not text_of(_statement_of(node)).startswith("eval"):
+                is_plain = not functions.is_forked(node) and node.named_child_count <= 3 - (node.type != "command")
+                yield from [_Edit(node, "true")] if is_plain else (_Edit(word, "mcp_log") for word in words)
+        for test in syntax.find(tree, "test_command"):
+            if found := _FILE_TEST.fullmatch(text_of(test)):
+                path = re.sub(r'\$\{?(\w+)\}?|"', lambda each: self._manifest.variables.get(each[1], ""), found["file"])
+                if Path(path).name in (core.name for core in self._cores):
+                    yield _Edit(test, "false" if found["not"] else "true")
+
+    def _shutdown_code(self, file: Path, loops: list[Node]) -> Iterator[_Edit]:
+        """What followed the main loop ran at shutdown. Now it would run while loading."""
+        takeover, starts = self._manifest.takeover, loops[-1:]
+        if takeover and file == self._entry:
+            on_its_line = (c for c in syntax.find(self._program.trees[file], "command") if line_of(c) == takeover.line)
+            starts += [command for command in on_its_line if _leads_to_loop(command, self._program)][:1]
+        for start in starts:
+            for later in _what_follows(start):
+                yield _Edit(later, "")
+                if name_of(later) not in ("exit", "return"):
+                    cause = "this ran after the main loop, and was left out"
+                    self._notes.append(
+                        Diagnostic(
+                            Location(file, line_of(later)), cause, "If it is clean-up, move it to `trap … EXIT`."
+                        )
+                    )
+
+    def _moved_paths(self, file: Path) -> Iterator[_Edit]:
+        for node in syntax.find(self._program.trees[file], "expansion", "simple_expansion"):
+            found = _OWN_PATH.fullmatch(text_of(node))
+            if not found:
+                continue
+            original = file if "BASH_SOURCE" in found[0] else self._entry
+            if original.parent == self._folder:
+                continue
+            if any(
+                name_of(each).startswith("tool_")
+                for each in syntax.ancestors(node)
+                if each.type == "function_definition"
+            ):
+                cause = f"{found[0]} now names the new script, which is in another folder"
+                self._notes.append(
+                    Diagnostic(Location(file, line_of(node)), cause, 'Build the path from "$MCP_SCRIPT_DIR".')
+                )
+                continue
+            relative = os.path.relpath(original.parent if found["folder"] else original, self._folder)
+            path = "${MCP_SCRIPT_DIR}/" + re.sub(r'([$`"\\])', r"\\\1", relative)
+            yield _Edit(node, path if node.parent and node.parent.type == "string" else f'"{path}"')
+
+
+def _statement_of(node: Node) -> Node:
+    return next((child for child, parent in functions.climb(node) if parent.type in _BLOCKS), node)
+
+
+def _leads_to_loop(command: Node, program: SyntaxTree) -> bool:
+    bodies = (program.functions[name][1] for name in program.reachable([name_of(command)]))
+    return name_of(command) in ("source", ".") or any(any(syntax.commands(body, legacy.MAIN_LOOP)) for body in bodies)
+
+
+def _what_follows(command: Node) -> Iterator[Node]:
+    """The statements that run after `command`, up to the end of its function or file."""
+    for node in (command, *syntax.ancestors(command)):
+        parent = node.parent
+        if node.type == "function_definition" or not parent:
+            return
+        if parent.type in _BLOCKS and node not in parent.children_by_field_name("condition"):
+            later = (each for each in parent.named_children if each.start_byte >= node.end_byte)
+            yield from (each for each in later if each.type not in ("comment", "elif_clause", "else_clause"))
+
+
+def _spans(tree: Node, content: bytes) -> list[tuple[int, int, int]]:
+    """Top-level statements as whole lines: first byte, end, and line number. Those that share a line are one."""
+    spans: list[tuple[int, int, int]] = []
+    for node in tree.named_children:
+        start = content.rfind(b"\n", 0, node.start_byte) + 1
+        end = (content + b"\n").index(b"\n", node.end_byte - 1)
+        if spans and start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], end, spans[-1][2]
+        elif node.type != "comment":
+            spans.append((start, end, line_of(node)))
+    return spans
+
+
+def _apply(edits: list[_Edit], content: bytes, start: int, end: int) -> str:
+    pieces = []
+    for node, replacement in sorted(edits, key=lambda edit: (edit.node.start_byte, -edit.node.end_byte)):
+        if node.start_byte >= start:  # not inside an earlier edit
+            pieces += [content[start : node.start_byte].decode(), replacement or "true"]
+            start = node.end_byte
+    return "".join(pieces) + content[start:end].decode()
+
+
+def _has_no_effect(code: str) -> bool:
+    tree = syntax.parse(code)
+    if any(syntax.find(tree, "function_definition", "variable_assignment", "declaration_command")):
+        return False
+    if any(syntax.commands(tree, "exit", "return")) and any(
+        syntax.find(tree, "test_command", "case_statement", "variable_name")
+    ):
+        return False  # it may still refuse to start
+    return not tree.has_error and all(name_of(command) in _NO_EFFECT for command in syntax.find(tree, "command"))
+
+
+class _Names(NamedTuple):
+    """Functions by their names, and variables with a `$`."""
+
+    defines: set[str]  # empty unless the statement does nothing else
+    uses: set[str]
+
+
+def names_used(code: str) -> set[str]:
+    tree = syntax.parse(code)
+    uses = {name for name, _ in syntax.called(tree)} | {f"${name}" for name, _ in syntax.variables_read(tree)}
+    for command in syntax.commands(tree, "trap", "eval", "let"):  # these take code as text
+        uses.update(re.findall(r"\$?\w+", text_of(command).replace("${", "$")))
+    if tree.has_error:
+        uses.update(sign + word for word in re.findall(r"\w+", code) for sign in ("", "$"))
+    for command in syntax.commands(tree, "mcp_hook_ask"):
+        uses.update(map(text_of, syntax.arguments_of(command)))
+    for sum_ in re.findall(r"\(\(.*?\)\)", code):
+        uses.update(f"${word}" for word in re.findall(r"\w+", sum_))
+    for declaration in syntax.find(tree, "declaration_command"):
+        if re.match(r"export|\w+ -\w*[fx]", text_of(declaration)):  # child programs may use it
+            uses.update(sign + word for word in text_of(declaration).split() for sign in ("", "$"))
+    return uses
+
+
+def _names(statement: Statement) -> _Names:
+    nodes = [node for node in syntax.parse(statement.code).named_children if node.type != "comment"]
+    defines = set()
+    for node in nodes:
+        if node.type == "function_definition":
+            defines.add(name_of(node))
+        elif node.type in ("variable_assignment", "declaration_command") and not text_of(node).startswith("export"):
+            defines |= {f"${name}" for name in syntax.variables_assigned(node)}
+        else:
+            return _Names(set(), names_used(statement.code))
+    return _Names(defines, names_used(statement.code))
+
+
+def without_unused(
+    statements: list[Statement], loaded: LoadedScript, program: SyntaxTree, notes: list[Diagnostic]
+) -> list[Statement]:
+    names = [_names(statement) for statement in statements]
+    machinery = {name for name in program.reachable(MAIN_LOOPS) if not name.startswith("tool_")}
+    # A variable that nothing ever read may be there for a reason that we cannot see, so it stays.
+    machinery |= {
+        f"${name}" for tree in program.trees.values() for name, _ in syntax.variables_read(tree) if name.isupper()
+    }
+    machinery -= {f"${name}" for name in loaded.environment} | {"$IFS"}
+    machinery.add(f"${legacy.CONFIG_VARIABLE}")
+    kept = {
+        index
+        for index, (statement, (defines, _)) in enumerate(zip(statements, names, strict=True))
+        if not defines or not (statement.is_core or defines <= machinery)
+    }
+    flattened = {statement.where.file for statement in statements}
+    libraries = [source for path, source in loaded.sources.items() if path not in flattened]
+    used = set().union(*(names_used("\n".join(source.lines)) for source in libraries))
+    while True:
+        used = used.union(*(names[index].uses for index in kept)) - set(MAIN_LOOPS)
+        needed = {index for index, each in enumerate(names) if index not in kept and each.defines & used}
+        if not needed:
+            break
+        kept |= needed
+    for index in kept:
+        for name in names[index].defines:
+            if statements[index].is_core and not name.startswith("$"):
+                fix = "Replace it with mcp_log, or keep it." if name == "log" else "Keep it, or write your own."
+                notes.append(
+                    Diagnostic(statements[index].where, f"the core's {name} is still used, so it was copied", fix)
+                )
+            elif name == f"${legacy.CONFIG_VARIABLE}":
+                notes.append(Diagnostic(statements[index].where, f"the script still reads {name}", "Keep that file."))
+    return [_without_core_comments(statement) for index, statement in enumerate(statements) if index in kept]
+
+
+def _without_core_comments(statement: Statement) -> Statement:
+    if not statement.is_core:
+        return statement
+    return statement._replace(comments="\n" if "\n" in statement.code else "")

@@ -1,0 +1,215 @@
+"""Turns a stream into what a terminal would have shown: a line that was redrawn appears once, as it ended.
+
+Nothing wraps or scrolls away, and clearing the whole screen clears nothing. Only the last lines can be redrawn.
+
+The ways from a function's bytes to text, as they arrive.
+
+Keeps the head and the tail of a stream, in bounded memory.
+"""
+
+import codecs
+import re
+from collections.abc import Callable
+
+from mcpsh.base import text
+from mcpsh.base.redactor import MaskedStream, Redactor
+from mcpsh.wire import jsonrpc
+
+OPEN_ROWS = 200
+_LONGEST_ROW = 65536
+_FARTHEST_MOVE = 1000
+_MOVE = re.compile(r"[\r\x08]|\x1b(?:\[([0-9]{0,9})([A-GJKsu])|([78]))")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_UNFINISHED_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z")
+_LONGEST_ESCAPE = 4096
+
+
+class Screen:
+    """Passes lines on once they can no longer change."""
+
+    def __init__(self, pass_on: Callable[[str], None], open_rows: int = OPEN_ROWS) -> None:
+        self._pass_on = pass_on
+        self._open_rows = open_rows
+        self._rows = [""]
+        self._row = self._column = 0
+        self._saved = (0, 0)
+        self._held = ""
+
+    def feed(self, chunk: str) -> None:
+        chunk, self._held = self._held + chunk, ""
+        if "\x1b" in chunk:
+            if unfinished := _UNFINISHED_ESCAPE.search(chunk, max(0, len(chunk) - _LONGEST_ESCAPE)):
+                chunk, self._held = chunk[: unfinished.start()], unfinished[0]
+            chunk = _COLOUR.sub("", chunk)
+        position = 0
+        if "\r" in chunk or "\x1b" in chunk or "\x08" in chunk:
+            chunk = chunk.replace("\r\n", "\n")
+            for move in _MOVE.finditer(chunk):
+                self._write(chunk[position : move.start()])
+                self._move(move[2] or move[3] or move[0], int(move[1] or 0))
+                position = move.end()
+        self._write(chunk[position:])
+
+    def close(self) -> None:
+        self._write(self._held)
+        self._flush()
+
+    def _write(self, piece: str) -> None:
+        piece, rows, start = text.plain(piece), self._rows, 0
+        while start < len(piece) and (self._row < len(rows) - 1 or self._column != len(rows[-1])):
+            end = piece.find("\n", start)
+            self._overwrite(piece[start:] if end < 0 else piece[start:end])
+            if end < 0:
+                return
+            start, self._row, self._column = end + 1, self._row + 1, 0
+            rows += [""] * (self._row == len(rows))
+        if start < len(piece):  # at the end, where nearly all output is written
+            rows[-1:] = (rows[-1] + piece[start:]).rsplit("\n", self._open_rows)
+            self._row, self._column = len(rows) - 1, len(rows[-1])
+        if self._column > _LONGEST_ROW:
+            self._flush()
+        elif (settled := len(rows) - self._open_rows) > 0:
+            self._pass_on("\n".join([*rows[:settled], ""]))
+            del rows[:settled]
+            self._row, self._saved = max(0, self._row - settled), (self._saved[0] - settled, self._saved[1])
+
+    def _overwrite(self, words: str) -> None:
+        if words:
+            row, end = self._rows[self._row], self._column + len(words)
+            # Spaces at the end were only there to wipe out the frame before.
+            self._rows[self._row] = (row[: self._column].ljust(self._column) + words + row[end:]).rstrip(" ")
+            self._column = end
+
+    def _move(self, kind: str, number: int) -> None:
+        rows, steps = self._rows, min(number or 1, _FARTHEST_MOVE)
+        if kind in "AF":
+            self._row = max(0, self._row - steps)
+        elif kind in "BE":
+            self._row = min(len(rows) - 1, self._row + steps)
+        elif kind in "CD\x08":
+            self._column = min(_LONGEST_ROW, max(0, self._column + (steps if kind == "C" else -steps)))
+        elif kind == "G":
+            self._column = steps - 1
+        elif kind == "K":
+            row = rows[self._row]
+            rest = "" if number != 1 else (" " * (self._column + 1) + row[self._column + 1 :]).rstrip(" ")
+            rows[self._row] = rest if number else row[: self._column]
+        elif kind == "J" and not number:
+            rows[self._row :] = [rows[self._row][: self._column]]
+        elif kind in "s7":
+            self._saved = self._row, self._column
+        elif kind in "u8" and 0 <= self._saved[0] < len(rows):
+            self._row, self._column = self._saved
+        if kind in "\rEF":
+            self._column = 0
+
+    def _flush(self) -> None:
+        self._pass_on("\n".join(self._rows))
+        self._rows[:] = [""]
+        self._row = self._column = 0
+        self._saved = (-1, 0)
+
+
+_LAST_LINES = 20  # of a chunk: more would not get past the rate limit on progress
+_LONGEST_MESSAGE = 200
+
+
+class TerminalStream:
+    """Secrets are masked on both sides of the screen, which could split one, or join its parts."""
+
+    def __init__(
+        self,
+        redactor: Redactor,
+        pass_on: Callable[[str], None],
+        of_lines: Callable[[str], str] = str,
+        open_rows: int = OPEN_ROWS,
+    ) -> None:
+        last = MaskedStream(redactor, pass_on)
+        screen = Screen(lambda lines: last.feed(of_lines(lines)), open_rows)
+        self._first = MaskedStream(redactor, screen.feed)
+        self._stages = (self._first, screen, last)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def feed(self, chunk: bytes) -> None:
+        self._first.feed(self._decoder.decode(chunk))
+
+    def close(self) -> None:
+        self._first.feed(self._decoder.decode(b"", final=True))
+        for stage in self._stages:
+            stage.close()
+
+
+class LinesAsProgress:
+    """For `@progress lines`. A frame of a progress bar counts as a line."""
+
+    def __init__(
+        self, redactor: Redactor, report: Callable[[int, None, str], None], of_lines: Callable[[str], str]
+    ) -> None:
+        self._redactor = redactor
+        self._report = report
+        self._of_lines = of_lines
+        self._longest = 4 * _LONGEST_MESSAGE + redactor.reach
+        self._unfinished = b""
+        self._count = 0
+
+    def feed(self, chunk: bytes) -> None:
+        *lines, unfinished = re.split(rb"[\r\n]+", self._unfinished + chunk)
+        self._unfinished = unfinished[: self._longest]
+        self._count += max(0, len(lines) - _LAST_LINES)
+        for line in lines[-_LAST_LINES:]:
+            if said := self._of_lines(text.readable(line[: self._longest])).strip():
+                self._count += 1
+                self._report(self._count, None, self._redactor.mask(said, 0, _LONGEST_MESSAGE))
+
+    def close(self) -> None:
+        self.feed(b"\n")
+
+
+class Capture:
+    def __init__(self, limit: int, redactor: Redactor) -> None:
+        self._limit = limit
+        self._redactor = redactor
+        self._reach = redactor.reach
+        self._kept = limit + 2 * self._reach
+        self._data = bytearray()
+        self.total = 0
+
+    def feed(self, chunk: bytes) -> None:
+        self.total += len(chunk)
+        self._data += chunk
+        if len(self._data) > 2 * self._kept:  # seldom, so that cutting costs little
+            middle = self._kept // 2
+            del self._data[middle : middle + len(self._data) - self._kept]
+
+    @property
+    def is_cut(self) -> bool:
+        return self.total > self._limit
+
+    def data(self) -> bytes:
+        """The bytes as they came, less secrets. Whole only if not `is_cut`."""
+        return self._redactor.mask_bytes(bytes(self._data))
+
+    def text(self, room: int | None = None) -> str:
+        """The stream less its trailing newlines, with a marker where the middle is missing.
+
+        `room` is the most bytes that it may take up as a JSON string.
+        """
+        limit = self._limit
+        shown = self._within(limit)
+        while room and (size := len(jsonrpc.encode({"text": shown}))) > room and limit:
+            limit = int(min(limit, self.total) * room / size * 0.99)
+            shown = self._within(limit)
+        return shown.rstrip("\n")
+
+    def _within(self, limit: int) -> str:
+        data, mask = self._data, self._redactor.mask
+        if self.total <= limit:
+            return mask(text.readable(data))
+        head_end, tail_start = limit // 2, len(data) - (limit - limit // 2)
+        # Each side is masked together with what lay beyond the cut. U+FFFD there is half a character.
+        head_length = len(text.readable(data[:head_end]).rstrip("\ufffd"))
+        tail_length = len(text.readable(data[tail_start:]).lstrip("\ufffd"))
+        head = mask(text.readable(data[: head_end + self._reach]), 0, head_length)
+        around_tail = text.readable(data[max(0, tail_start - self._reach) :])
+        tail = mask(around_tail, max(0, len(around_tail) - tail_length))
+        return f"{head}\n[… {self.total - limit} of {self.total} bytes cut …]\n{tail}"

@@ -1,0 +1,191 @@
+"""`mcpsh new`
+
+`mcpsh check`
+
+`mcpsh migrate`
+"""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from mcpsh.authoring import check, migrate
+from mcpsh.authoring.check.code import Finding
+from mcpsh.authoring.migrate import writing
+from mcpsh.base import text
+from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
+from mcpsh.base.redactor import Redactor
+from mcpsh.cli import files, options, terminal
+from mcpsh.cli.running import inspect_scripts, load_scripts, show_sandbox, warn_of
+from mcpsh.config.resolving import Config
+from mcpsh.script import guards
+from mcpsh.script.registry import NameClash, Registry
+
+_STARTER = """\
+#!/usr/bin/env -S mcpsh serve
+# shellcheck shell=bash
+# @server {name} 0.1.0
+# @instructions Replace this with what a model should know about these tools.
+# @timeout 50s  Many clients give up at 60 s, without saying why
+set -euo pipefail
+
+# Greet someone by name.
+# @param name  string                         Who to greet
+# @param times integer default=1 min=1 max=5  How many times
+# @readonly
+tool_greet() {{
+  # What a function prints is its result. Any status but 0 is a failure, and the model reads why.
+  if [[ -z $name ]]; then
+    echo "The name is empty. Ask the user for theirs, and call greet again."
+    return 1
+  fi
+  for ((i = 0; i < times; i++)); do
+    echo "Hello, $name!"
+  done
+}}
+"""
+
+
+@click.command("new")
+@click.argument("file", type=click.Path(path_type=Path))
+def new_command(file: Path) -> None:
+    """Write a short starter script to FILE."""
+    files.create_script(
+        file, _STARTER.format(name=re.sub(r"[^A-Za-z0-9_-]+", "-", file.stem).strip("-")[:30] or "tools")
+    )
+    path = shlex.quote(str(file))
+    click.echo(f"Wrote {file}. Next:")
+    for words in (f"call {path} greet name=Ada", f"check {path}", f"install {path} --client claude-desktop"):
+        click.echo(f"  mcpsh {words}")
+
+
+@click.command("check", cls=options.ByTopic)
+@options.scripts_argument
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as a JSON array.")
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@options.configured()
+def check_command(config: Config, as_json: bool, strict: bool) -> None:
+    """Find the scripts' faults before a client does.
+
+    This loads them, so their top-level code runs. Exits with 1 if there is an error. Silence a finding with
+    the comment `# mcpsh disable=RULE`.
+    """
+    warn_of(config)
+    for script in config.scripts:
+        text.read_bytes(script.path, "the script")
+    redactor = Redactor()
+    findings = _findings(config, redactor)
+    subject = config.file or " ".join(str(script.path) for script in config.scripts)
+    errors = sum(finding.severity == "error" for finding in findings)
+    if as_json:
+        rows = [
+            {
+                "file": str(each.where.file),
+                "line": each.where.line,
+                "severity": each.severity,
+                "rule": each.rule,
+                "message": each.cause,
+                "fix": each.fix,
+            }
+            for each in findings
+        ]
+        click.echo(json.dumps(redactor.mask_json(rows), indent=2))
+    else:
+        for finding, *repeats in _grouped(findings):
+            severity = terminal.styled(finding.severity, "red" if finding.severity == "error" else "yellow")
+            heading = f"{terminal.near(finding.where)}: {severity}: {finding.cause} [{finding.rule}]"
+            also = f"\n  also on line(s) {', '.join(str(each.where.line) for each in repeats)}" if repeats else ""
+            click.echo(redactor.mask(f"{heading}{also}\n  fix: {finding.fix}"))
+        click.echo(
+            f"{subject}: {errors} error(s), {len(findings) - errors} warning(s)"
+            if findings
+            else f"{subject}: no findings"
+        )
+    sys.exit(int(bool(errors or (strict and findings))))
+
+
+def _grouped(findings: list[Finding]) -> list[list[Finding]]:
+    """Those that say the same of one file."""
+    groups: dict[Finding, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding._replace(where=Location(finding.where.file)), []).append(finding)
+    return list(groups.values())
+
+
+def _findings(config: Config, redactor: Redactor) -> list[Finding]:
+    """A script that does not load hides nothing of the others."""
+    findings, scripts = [], []
+    for script in config.scripts:
+        try:
+            scripts += load_scripts(config._replace(scripts=[script]), redactor, despite_wrong_tags=True)
+        except ScriptError as error:
+            findings += [Finding("load", *diagnostic) for diagnostic in error.diagnostics]
+    name = None
+    try:
+        name = Registry([script.spec for script in scripts], config.identity).name if scripts else None
+    except NameClash as clash:
+        findings += [Finding("load", *diagnostic) for diagnostic in clash.diagnostics]
+    for loaded in scripts:
+        show_sandbox(loaded)
+        findings += check.run(loaded, name)
+    return list(dict.fromkeys(findings))
+
+
+@click.command("migrate", cls=options.ByTopic)
+@options.script_argument
+@click.option("-o", "--output", type=options.FILE, help="The new script.  [default: NAME.mcpsh.sh, beside SCRIPT]")
+@options.configured()
+def migrate_command(config: Config, output: Path | None) -> None:
+    """Rewrite a server for the pure-bash SDK as one tagged script.
+
+    The original is not changed, and no file is overwritten. Both scripts are loaded, to prove that they serve
+    the same tools; if they do not, it writes nothing and exits with 1.
+    """
+    if len(config.scripts) > 1:
+        raise McpshError(f"{config.file} has several scripts", "Migrate one at a time, by its own path.")
+    served = config.scripts[0]._replace(prefix="")  # the port's functions keep their names
+    script, [old] = served.path, inspect_scripts(config._replace(scripts=[served])).scripts
+    if not old.spec.is_legacy:
+        raise McpshError(f"{script} is not a legacy server", "There is nothing to migrate. Serve it as it is.")
+    if guards.sandbox_tags(old.sources[old.path]):
+        fix = "Give its words to --sandbox instead while you migrate, then put the tag in the new script's header."
+        raise McpshError(f"{script} has a @sandbox, which the port would lose", fix)
+    output = output or script.resolve().with_name(f"{script.resolve().stem}.mcpsh.sh")
+    content, notes = migrate.rewrite(old, output.resolve())
+    with files.on_trial(output, content) as trial:
+        try:
+            new = load_scripts(config._replace(scripts=[served._replace(path=trial)]), Redactor())[0].spec
+            faults = list(writing.differences(old.spec, new))
+        except ScriptError as error:
+            faults = list(error.diagnostics)
+    _report("Worth a look, in the original:", notes)
+    if faults:
+        faults = [_placed(fault, trial, output, content) for fault in faults]
+        _report("Nothing was written, because the port would not serve what the original does:", faults)
+        sys.exit(1)
+    files.create_script(output, content)
+    click.echo(f"Wrote {output}. Loaded both scripts: their catalogues match, with {len(new.tools)} tool(s).")
+    click.echo("Tags in its header keep one call at a time, the 15-minute timeout and the handling of stderr.")
+    if any(tool.params for tool in new.tools.values()):
+        click.echo("Tools with @param tags now refuse unknown arguments.")
+
+
+def _placed(fault: Diagnostic, trial: Path, output: Path, content: str) -> Diagnostic:
+    """The port is gone, so a fault in it quotes its line."""
+    where, cause, fix = fault
+    cause = cause.replace(trial.name, output.name)
+    if where.file.name != trial.name:
+        return Diagnostic(where, cause, fix)
+    quoted = "".join(f"\n  > {line}" for line in content.split("\n")[where.line - 1 : where.line])
+    return Diagnostic(where._replace(file=output), cause + quoted, fix)
+
+
+def _report(heading: str, diagnostics: list[Diagnostic]) -> None:
+    if diagnostics:
+        click.echo(
+            "\n".join([heading, *(str(each._replace(where=terminal.near(each.where))) for each in diagnostics), ""])
+        )

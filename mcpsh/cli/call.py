@@ -1,0 +1,249 @@
+"""`mcpsh call`
+
+`mcpsh jobs`
+"""
+
+import json
+import logging
+import os
+import re
+import sys
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import click
+
+from mcpsh.base import jsontext, text
+from mcpsh.base.errors import McpshError
+from mcpsh.base.jsontext import Json
+from mcpsh.base.log import Record
+from mcpsh.calls import failures
+from mcpsh.calls.events import CallEnded
+from mcpsh.calls.failures import Failed
+from mcpsh.cli import options, running, terminal
+from mcpsh.cli.running import inspect_scripts, logging_to
+from mcpsh.config import resolving
+from mcpsh.config.kinds import OWNER
+from mcpsh.config.resolving import Config
+from mcpsh.jobs.executor import MOST_OUTPUT_BYTES
+from mcpsh.jobs.record import line_of
+from mcpsh.schema import params
+from mcpsh.schema.patterns import OutOfTime
+from mcpsh.script.registry import Registry
+from mcpsh.server.local_client import LocalClient
+from mcpsh.server.server import Server
+
+
+def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    """Names for the shell's completion. Finding them loads the script."""
+    try:
+        config = resolving.resolve(ctx.params["scripts"], {}, resolving.for_scripts(os.environ), is_serving=False)
+        registry = inspect_scripts(config).registry
+    except McpshError:
+        return []
+    names = _names(registry)
+    if param.name == "pairs":
+        name = ctx.params.get("name") or ""
+        entry = registry.find("tool", name) or registry.find("prompt", name)
+        names = [f"{each}=" for each in entry.input.document.get("properties", {})] if entry else []
+    return [name for name in names if name.startswith(typed)]
+
+
+def _names(registry: Registry) -> list[str]:
+    return [*registry.tools, *registry.prompts, *registry.resources]
+
+
+@click.command("call", cls=options.ByTopic)
+@options.script_argument
+@click.argument("name", metavar="TOOL", shell_complete=_complete)
+@click.argument("pairs", nargs=-1, metavar="[NAME=VALUE]...", shell_complete=_complete)
+@click.option("--args", "as_json", metavar="JSON", help="The arguments as a JSON object. NAME=VALUE adds to them.")
+@click.option("--json", "prints_json", is_flag=True, help="Print the result as a client gets it.")
+@click.option("--prompt", "is_prompt", is_flag=True, help="Get the prompt, where a tool has the same name.")
+@click.option(
+    "--save",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    help="The folder for attachments.  [default: .]",
+)
+@click.option("--trace", is_flag=True, help="Show each command that bash runs in the call.")
+@options.configured()
+def call_command(
+    config: Config,
+    name: str,
+    pairs: tuple[str, ...],
+    as_json: str | None,
+    prints_json: bool,
+    is_prompt: bool,
+    save: Path,
+    trace: bool,
+) -> None:
+    """Call one tool, by the same path as a client.
+
+    TOOL may also be a prompt's name or a resource's URI. Values are typed by the schema; repeat NAME=VALUE
+    for an array. Exits with 0, with 1 if the call failed, or with 2 if the command line or the script is wrong.
+    """
+    server, settings = Server(config, trace), config.settings
+    ended: list[CallEnded] = []
+    server.observers.append(lambda event: ended.append(event) if isinstance(event, CallEnded) else None)
+    if settings.log_file or not settings.log_level:  # otherwise the log itself is on the screen
+        server.log.send_to(_show_record, logging.INFO)
+
+    async def call(_: running.Signals) -> tuple[Json, terminal.LiveOutput, list[str]]:
+        async with server.running():
+            source = config.file or config.scripts[0].path
+            method, request = _request(server.registry, source.name, name, is_prompt, pairs, as_json)
+            watching = partial(terminal.progress_display, request.get("name", ""))
+            tool = server.registry.find("tool", name)
+            live = terminal.LiveOutput(is_aside=prints_json or bool(tool and tool.output))
+            reply = await LocalClient(server, live).converse(method, request, terminal.fill_form, watching)
+            return reply, live, await terminal.explanation(server, live.job_id) if live.job_id else []
+
+    with logging_to(server.log, settings, None):
+        reply, live, explanation = running.run(call)
+    result = reply.get("result") or {}
+    if prints_json:
+        click.echo(json.dumps(result or reply["error"], indent=2))
+    elif result:
+        terminal.show_result(live.rest_of(result), re.sub(r"\W+", "-", name).strip("-"), save)
+    else:
+        click.echo(reply["error"]["message"])
+    failed = not result or result.get("isError", False)
+    for line in explanation:
+        terminal.remark(line)
+    if ended and not live.job_id:
+        # On one screen, stderr that the model's text has just shown would come twice.
+        is_on_screen = not prints_json and os.path.sameopenfile(1, 2)
+        shown = [block.get("text") for block in result.get("content", ())] if is_on_screen else []
+        _summarise(ended[-1], failed, trace, shown)
+    sys.exit(int(failed))
+
+
+def _show_record(record: Record) -> None:
+    """What the script logs, and warnings. The call's own outcome comes last, in the summary."""
+    if "outcome" not in record.fields and (record.message == "mcp_log" or record.level > logging.INFO):
+        said = text.one_line(record.fields.get("text", record.message))
+        terminal.remark(f"{logging.getLevelName(record.level).lower()}: {said}", "yellow")
+
+
+def _request(
+    registry: Registry, source: str, name: str, is_prompt: bool, pairs: tuple[str, ...], as_json: str | None
+) -> tuple[str, Json]:
+    for method, entries in (("tools/call", {} if is_prompt else registry.tools), ("prompts/get", registry.prompts)):
+        if name in entries:
+            return method, {"name": name, "arguments": _arguments(entries[name].input.document, pairs, as_json)}
+    try:
+        is_resource = registry.resource_at(name)
+    except OutOfTime as error:
+        raise click.UsageError(f"The URI is too long: {error}.") from None
+    if is_resource:
+        if pairs or as_json:
+            raise click.UsageError("A resource takes no arguments. Put the values in its URI.")
+        return "resources/read", {"uri": name}
+    options.refuse_a_second_script(name)
+    near = text.nearest(name.removeprefix("tool_"), _names(registry))
+    fix = f"Did you mean {near}?" if near else "`mcpsh list` shows what it has."
+    raise McpshError(f"{source} has no {'prompt' if is_prompt else 'tool'} {text.shorten(name)}", fix)
+
+
+def _arguments(schema: Json, pairs: tuple[str, ...], as_json: str | None) -> Json:
+    """Values stay strings here. The repair of arguments gives them their types, as it does for any client."""
+    try:
+        arguments = jsontext.parse(as_json or "{}")
+    except ValueError as error:
+        raise click.UsageError(f"--args is not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise click.UsageError("--args must be a JSON object.")
+    given: dict[str, list[str]] = {}
+    for pair in pairs:
+        key, sign, value = pair.partition("=")
+        if not (key and sign):
+            advice = " Give JSON with --args." if pair.lstrip().startswith("{") else ""
+            raise click.UsageError(f"{text.quoted(pair)} is not NAME=VALUE.{advice}")
+        given.setdefault(key, []).append(value)
+    for key, values in given.items():
+        part = schema.get("properties", {}).get(key)
+        if isinstance(part, dict) and part.get("type") == "array":
+            whole = params.typed(values[0], "array")
+            arguments[key] = whole if len(values) == 1 and isinstance(whole, list) else values
+        elif len(values) > 1 and isinstance(part, dict) and "type" in part:
+            raise click.UsageError(f"{key} is given {len(values)} times, but it is not an array.")
+        else:
+            arguments[key] = values if len(values) > 1 else values[0]
+    return arguments
+
+
+def _summarise(call: CallEnded, failed: bool, trace: bool, shown: list[str]) -> None:
+    if (failed or trace or call.detail) and call.stderr and call.stderr not in shown:
+        terminal.remark("--- stderr", "yellow")
+        terminal.remark(call.stderr)
+    if failed:
+        colour = "red" if call.level >= failures.BROKEN.level else "yellow"
+        terminal.remark(f"--- {call.outcome}, logged at {logging.getLevelName(call.level)}", colour)
+        if call.detail:
+            terminal.remark(text.readable(call.detail.encode(errors="replace")))
+
+
+@click.command("jobs", cls=options.ByTopic)
+@options.script_argument
+@click.argument("id", required=False)
+@click.option("--follow", is_flag=True, help="Show the job's output as it comes, and then its result.")
+@click.option("--cancel", is_flag=True, help="Stop the job.")
+@options.configured()
+def jobs_command(config: Config, id: str | None, follow: bool, cancel: bool) -> None:
+    """List the background jobs, or show the one with this ID.
+
+    Exits with 1 if that job has failed, was lost, or was cancelled by someone else.
+    """
+    if (follow or cancel) and not id:
+        raise click.UsageError("--follow and --cancel need a job's ID. Without them, this lists the jobs.")
+    options.refuse_a_second_script(id or "")
+    server = Server(config)
+    server.owner = server.owner._replace(sees_all_jobs=True)
+
+    async def look(_: running.Signals) -> bool:
+        async with server.running():
+            if not server.has_jobs_for(server.owner):
+                raise McpshError("there is no @background tool, so there are no jobs", "Name the script that has one.")
+            try:
+                return await _show(server, id, follow, cancel) if id else await _list(server)
+            except Failed as failed:
+                if failed.failure.detail:
+                    raise McpshError(failed.failure.detail) from None
+                raise McpshError(f"there is no job {id}", "`mcpsh jobs` with no ID lists them.") from None
+
+    with logging_to(server.log, config.settings, None):
+        sys.exit(0 if running.run(look) else 1)
+
+
+async def _list(server: Server) -> bool:
+    jobs = await server.jobs.latest(server.owner)
+    for job in jobs:
+        click.echo("\t".join(line_of(job) + [job.caller] * (job.caller != OWNER)))
+    if not jobs:
+        terminal.remark("There are no jobs.")
+    return True
+
+
+async def _show(server: Server, id: str, follow: bool, cancel: bool) -> bool:
+    jobs = server.jobs
+    job = await jobs.find(id, server.owner)
+    if cancel:
+        job = await jobs.cancel(job)
+    if not (follow or cancel or job.is_final):
+        terminal.remark("\t".join(line_of(job)))
+        click.echo(await jobs.output(job, 0, MOST_OUTPUT_BYTES), nl=False)
+        return True
+    entry = server.registry.find("tool", job.tool)
+    live = terminal.LiveOutput(is_aside=bool(entry and entry.output))
+    client = LocalClient(server, live if follow or (job.is_final and not job.outcome and not cancel) else None)
+    reply = await client.follow(
+        id, terminal.fill_form, partial(terminal.progress_display, job.tool) if follow else nullcontext
+    )
+    job = await jobs.find(id, server.owner)
+    if not cancel:
+        terminal.show_result(live.rest_of(reply["result"]), job.tool, Path())
+    for line in ("\t".join(line_of(job)), *await terminal.explanation(server, id)):
+        terminal.remark(line)
+    return cancel or job.outcome == "ok"

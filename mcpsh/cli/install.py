@@ -1,0 +1,168 @@
+"""`mcpsh install`
+
+`mcpsh bundle`
+"""
+
+import os
+import shlex
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from mcpsh.authoring import bundle
+from mcpsh.authoring.bundle.contents import Contents
+from mcpsh.authoring.install import Local, Remote, client_file, clients
+from mcpsh.authoring.install.client_file import ClientFile
+from mcpsh.authoring.install.clients import CLIENTS, Target, plain_name
+from mcpsh.base import __version__, text
+from mcpsh.base.errors import McpshError
+from mcpsh.base.redactor import Redactor
+from mcpsh.cli import files, options, terminal
+from mcpsh.cli.running import inspect_scripts, load_scripts
+from mcpsh.config.resolving import Config
+from mcpsh.config.settings import flag, variable
+
+_TOKEN = variable("token")
+
+
+@click.command("install", cls=options.ByTopic)
+@click.argument("scripts", metavar="SCRIPT...", type=options.ANY_PATH, nargs=-1)
+@click.option(
+    "--client", "client_name", type=click.Choice(list(CLIENTS)), required=True, help="The client to register with."
+)
+@click.option("--print", "only_prints", is_flag=True, help="Print the config snippet, and change nothing.")
+@click.option("--name", help="The entry's name.  [default: the server's]")
+@click.option(
+    "--env", "asked", multiple=True, metavar="NAME[=VALUE]", help="Store this value, even a secret's. Repeatable."
+)
+@click.option("--config", "path", type=options.FILE, help="The file to edit.  [default: the client's, for this user]")
+@click.option("--portable", is_flag=True, help="Write the project's file, with nothing of this machine in the entry.")
+@click.option("--url", metavar="URL", help="Register the HTTP server at this address. SCRIPT is then optional.")
+@click.option("--token-env", metavar="NAME", help=f"The variable with its token.  [default: {_TOKEN}, if that is set]")
+@click.option("--force", is_flag=True, help="Replace an entry of that name, and keep nothing of it.")
+@options.configured()
+def install_command(
+    config: Config,
+    client_name: str,
+    only_prints: bool,
+    name: str | None,
+    asked: tuple[str, ...],
+    path: Path | None,
+    portable: bool,
+    url: str | None,
+    token_env: str | None,
+    force: bool,
+) -> None:
+    """Register the scripts as one server with an MCP client.
+
+    The entry starts from any folder with an empty environment. Flags such as --read-only are passed on to
+    `mcpsh serve`, and --cwd defaults to the present folder. The client's file is backed up before it changes.
+    """
+    where = clients.choose(client_name, path, portable)
+    client, server = where.client, _server(where, config, asked, url, token_env)
+    if isinstance(server, Local) and not (force or only_prints):
+        server.load_as_installed(name)
+    scripts, registry = inspect_scripts(server.config) if config.scripts else ([], None)
+    asked_name = plain_name(name or (registry.name if registry else str(urlsplit(url).hostname)))
+    name, fresh = client.name_for(asked_name), server.draft(scripts, {})
+    snippet = client_file.snippet(client.table, name, fresh.content, client.is_toml)
+    if only_prints or not where.file:
+        click.echo(snippet)
+        if not where.file:
+            terminal.remark(f"Nothing was written: {client_name} runs on Windows, outside WSL.", "yellow")
+            _advise([f"Paste this into {client.on_windows}, or give that file's path with --config.", *fresh.advice])
+        return
+    try:
+        file = ClientFile(where.file, client.table, client.is_toml)
+        if is_renamed := name not in file.servers and server.is_in(file.servers.get(asked_name, {})):
+            file.rename(asked_name, name)
+        old = file.servers.get(name, {})
+        if not (force or old == {} or server.is_in(old)):
+            fix = "Choose a --name, or replace it with --force."
+            raise McpshError(f"{where.file} has another server called {name}", fix)
+        draft = fresh if force else server.draft(scripts, old)
+        if draft.content == old and not is_renamed:
+            click.echo(f"{name} is already in {where.file}. Nothing changed.")
+        else:
+            backup = files.replace_with_backup(where.file, file.with_server(name, draft.content))
+            click.echo(f"Wrote {name} to {where.file}. Restart {client_name}.")
+            if backup:
+                click.echo(f"The old file is kept as {backup}.")
+    except (OSError, ValueError) as error:
+        click.echo(snippet)
+        fix = "Mend the file, or paste the snippet above into it."
+        raise McpshError(f"{where.file} was left untouched: {error}", fix) from None
+    if draft.kept:
+        click.echo(f"Kept from the earlier entry: {shlex.join(draft.kept)}. --force starts afresh.")
+    if is_renamed:
+        _advise([f"{asked_name} is now {name}, as this client's policies misread a _. Rename it in your rules too."])
+    _advise(draft.advice)
+
+
+def _server(
+    where: Target, config: Config, asked: tuple[str, ...], url: str | None, token_env: str | None
+) -> Local | Remote:
+    typed = options.given_again(config)
+    if url is not None:
+        if for_serve := [each for each in typed if each not in ("--timeout", "--job-wait")] + ["--env"] * bool(asked):
+            raise click.UsageError(f"{for_serve[0]} cannot go with --url. Set it where that server is started.")
+        return Remote(where.client, config, url, _TOKEN if token_env is None and os.environ.get(_TOKEN) else token_env)
+    if token_env is not None:
+        raise click.UsageError("--token-env goes only with --url.")
+    if not config.scripts:
+        raise click.UsageError("Missing argument 'SCRIPT...'. Give a script, or --url.")
+    stored = dict(map(_asked_value, asked))
+    for name in (name for name in options.only_in_variables() if variable(name) not in stored):
+        _advise([f"{variable(name)} is set here, but is not passed on. For that, give {flag(name)}."])
+    return Local(where, config, typed, stored)
+
+
+def _advise(advice: list[str]) -> None:
+    for words in advice:
+        terminal.remark(words, "yellow")
+
+
+def _asked_value(words: str) -> tuple[str, str]:
+    name, sign, value = words.partition("=")
+    if not name.isidentifier() or not (sign or os.environ.get(name)):
+        raise click.UsageError(f"--env {name} has no value. Write NAME=VALUE, or export NAME first.")
+    return name, value if sign else os.environ[name]
+
+
+@click.command("bundle", cls=options.ByTopic)
+@options.scripts_argument
+@click.option("-o", "--output", type=options.FILE, help="The bundle.  [default: NAME.mcpb, after the server]")
+@click.option("--include", type=options.ANY_PATH, multiple=True, help="Another file or folder to put in. Repeatable.")
+@click.option(
+    "--exclude", type=options.ANY_PATH, multiple=True, help="Leave this out, even if a script names it. Repeatable."
+)
+@click.option("--author", metavar="NAME", help="Who the client says made it.  [default: the server's name]")
+@options.configured()
+def bundle_command(
+    config: Config, output: Path | None, include: tuple[Path, ...], exclude: tuple[Path, ...], author: str | None
+) -> None:
+    """Pack the scripts and mcpsh as one file, for a desktop client.
+
+    Flags such as --read-only hold for the bundle's server. A copy of its files is loaded first, to prove it whole.
+    """
+    given = options.given_again(config)
+    config = bundle.settled(config, given)
+    scripts, registry = inspect_scripts(config)
+    contents = Contents(config, scripts, include, exclude)
+    bundle.prove(config, contents, scripts, lambda moved: load_scripts(moved, Redactor()))
+    output = output or Path(f"{plain_name(registry.name)}.mcpb")
+    bundle.write(output, config, given, scripts, registry, contents, author)
+    click.echo(f"Wrote {output}, with mcpsh {__version__} and:")
+    for file in contents.files:
+        click.echo(f"  {file.relative_to(contents.root)}")
+    for path in contents.left_out:
+        terminal.remark(f"Left out {text.one_line(os.path.relpath(path))}.", "yellow")
+    for path in (path for path in exclude if not os.path.lexists(path)):
+        terminal.remark(f"--exclude {text.one_line(str(path))} matches nothing. Check the list above.", "yellow")
+    for name in options.only_in_variables():
+        terminal.remark(f"{variable(name)} is set here, but does not hold for the bundle.", "yellow")
+    if programs := dict.fromkeys(
+        name for script in scripts for name in script.spec.requires if not name.startswith(".")
+    ):
+        click.echo(f"Whoever installs it needs: {', '.join(programs)}.")

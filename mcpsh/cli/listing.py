@@ -1,0 +1,192 @@
+"""A server's reference page in Markdown, made from its lists as a client gets them.
+
+`mcpsh list`
+"""
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+
+import click
+
+from mcpsh.base import jsontext, text
+from mcpsh.base.jsontext import Json
+from mcpsh.calls import failures
+from mcpsh.calls.arguments import as_word
+from mcpsh.cli import options, running
+from mcpsh.cli.running import logging_to, show_sandbox
+from mcpsh.config.resolving import Config
+from mcpsh.schema.messages import describe_schema
+from mcpsh.script.registry import Registry
+from mcpsh.server import listing
+from mcpsh.server.local_client import LocalClient
+from mcpsh.server.server import Server
+
+_TRAITS = {
+    ("readOnlyHint", True): "read-only",
+    ("idempotentHint", True): "idempotent",
+    ("destructiveHint", True): "destructive",
+    ("destructiveHint", False): "additive",
+    ("openWorldHint", False): "closed-world",
+}
+
+
+def address(entry: Json) -> str:
+    return str(entry.get("uri") or entry.get("uriTemplate") or entry["name"])
+
+
+def traits_of(entry: Json) -> list[str]:
+    return [trait for (hint, value), trait in _TRAITS.items() if entry.get("annotations", {}).get(hint) is value]
+
+
+def fields(entry: Json, key: str = "inputSchema") -> list[tuple[str, Json, bool]]:
+    """The name and schema of each argument or returned field, and whether it is required."""
+    if key == "inputSchema" and "arguments" in entry:
+        return [
+            (each["name"], {"type": "string", "description": each.get("description", "")}, each["required"])
+            for each in entry["arguments"]
+        ]
+    schema = entry.get(key, {})
+    properties = schema.get("properties", {}).items()
+    return [
+        (name, part if isinstance(part, dict) else {}, name in schema.get("required", ())) for name, part in properties
+    ]
+
+
+def type_of(part: Json) -> str:
+    stated = part.get("type", "any")
+    if stated == "array" and isinstance(part.get("items"), dict):
+        return f"{type_of(part['items'])}[]"
+    return stated if isinstance(stated, str) else "|".join(stated)
+
+
+def markdown_page(listed: Json) -> str:
+    parts = ["# {name} {version}".format(**listed["serverInfo"]), listed.get("instructions")]
+    sections = {
+        "Tools": listed["tools"],
+        "Prompts": listed["prompts"],
+        "Resources": listed["resources"] + listed["resourceTemplates"],
+    }
+    for heading, entries in sections.items():
+        if entries:
+            parts.append(f"## {heading}")
+        for entry in entries:
+            parts += _entry(entry)
+    return "\n\n".join(filter(None, [*parts, *_failure_contract()]))
+
+
+def _entry(entry: Json) -> Iterator[str]:
+    yield f"### `{address(entry)}`"
+    yield entry.get("description", "")
+    if traits_of(entry):
+        yield ", ".join(traits_of(entry)).capitalize() + "."
+    for heading, key in (("Parameter", "inputSchema"), ("Returns", "outputSchema")):
+        rows = [
+            (f"`{name}`", describe_schema(part), _presence(part, required), part.get("description", ""))
+            for name, part, required in fields(entry, key)
+        ]
+        yield _table((heading, "Value", "Required", "Description"), rows) if rows else ""
+
+
+def _presence(part: Json, required: bool) -> str:
+    return "yes" if required else f"no, default `{jsontext.compact(part['default'])}`" if "default" in part else "no"
+
+
+def _failure_contract() -> Iterator[str]:
+    yield "## Failures"
+    yield (
+        "A tool that fails gives a result with `isError: true`, whose first text block says what to do next. "
+        f'`_meta["{failures.META_KEY}"]` holds its `class`, `code`, `correlationId` and `agentGuidance`. '
+        "Retry only if `retryable` is true and the tool is idempotent, and not before `retryNotBefore`. "
+        "A tool may add codes of its own, so dispatch on `class`."
+    )
+    rows = [
+        (
+            ", ".join(f"`{code}`" for code, its in failures.OUTCOMES.items() if its is outcome),
+            outcome.failure_class,
+            outcome.guidance,
+            logging.getLevelName(outcome.level),
+        )
+        for outcome in dict.fromkeys(failures.OUTCOMES.values())
+    ]
+    yield _table(("Code", "Class", "What to do", "Logged at"), rows)
+
+
+def _table(headings: tuple[str, ...], rows: Iterable[Iterable[str]]) -> str:
+    lines = (headings, ["---"] * len(headings), *rows)
+    return "\n".join(
+        "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in line) + " |" for line in lines
+    )
+
+
+Row = tuple[str, str, list[str], str]  # kind, name, arguments, summary
+
+
+@click.command("list", cls=options.ByTopic)
+@options.scripts_argument
+@click.option("--json", "as_json", is_flag=True, help="Print the lists as a client gets them.")
+@click.option("--markdown", is_flag=True, help="Print a reference page, with the failure contract.")
+@options.configured()
+def list_command(config: Config, as_json: bool, markdown: bool) -> None:
+    """Show the tools, prompts and resources that are served."""
+    if as_json and markdown:
+        raise click.UsageError("Choose --json or --markdown, not both.")
+    server = Server(config)
+
+    async def fetch(_: running.Signals) -> Json:
+        async with server.running():
+            for script in server.scripts:
+                show_sandbox(script)
+            return await LocalClient(server).lists()
+
+    with logging_to(server.log, config.settings, "warning"):
+        lists = running.run(fetch)
+    registry = server.registry
+    instructions = registry.instructions_for(server.owner.has)
+    listed = jsontext.present(serverInfo=listing.server_info(registry), instructions=instructions) | lists
+    if as_json:
+        click.echo(json.dumps(listed, indent=2))
+    elif markdown:
+        click.echo(markdown_page(listed))
+    elif sys.stdout.isatty():
+        _print_table(listed["serverInfo"], _rows(lists, registry))
+    else:
+        for kind, name, arguments, summary in _rows(lists, registry):
+            click.echo("\t".join([name, kind, ", ".join(arguments), summary]))
+
+
+def _rows(lists: Json, registry: Registry) -> Iterator[Row]:
+    for key, entries in lists.items():
+        for entry in entries:
+            traits = [trait for trait in traits_of(entry) if trait in ("read-only", "destructive")]
+            if key == "tools" and (tool := registry.find("tool", entry["name"])):
+                traits += ["asks first"] * bool(tool.confirm) + ["job"] * bool(tool.background)
+                traits += [f"needs {' '.join(tool.scopes)}"] * bool(tool.scopes)
+            kind = ", ".join(["resource" if key.startswith("resource") else key.removesuffix("s"), *traits])
+            arguments = [_argument(*field) for field in fields(entry)]
+            summary = " ".join(entry.get("description", "").partition("\n\n")[0].split())
+            yield kind, text.one_line(address(entry)), arguments, text.one_line(summary)
+
+
+def _argument(name: str, part: Json, required: bool) -> str:
+    kind = text.shorten("|".join(map(as_word, part.get("enum", ()))), 30) or type_of(part)
+    default = f" = {text.shorten(jsontext.compact(part['default']), 20)}" if "default" in part else ""
+    return text.one_line(f"{name}{'' if required else '?'}: {kind}{default}")
+
+
+def _print_table(server: Json, rows: Iterator[Row]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    title = Text(text.one_line("{name} {version}".format(**server)), "bold")
+    table = Table(title=title, title_justify="left", box=box.HORIZONTALS, show_lines=True)
+    for heading in ("Name", "Arguments", "Description"):
+        table.add_column(heading, no_wrap=heading != "Description")
+    for kind, name, arguments, summary in rows:
+        table.add_row(
+            Text.assemble((name, "bold cyan"), "\n", (kind, "dim")), Text("\n".join(arguments)), Text(summary)
+        )
+    Console().print(table)

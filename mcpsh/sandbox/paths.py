@@ -1,0 +1,216 @@
+"""Resolves paths, and remembers the links on the way: whoever can change one decides where the path leads.
+
+What every sandbox allows, so that ordinary programs run.
+
+The files that no grant may reach: the server's secrets, and whatever decides the next sandbox.
+"""
+
+import ctypes
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from mcpsh.base.errors import ParseError
+from mcpsh.config import kinds
+from mcpsh.config.resolving import Config, read_env_file
+from mcpsh.config.settings import OPTIONS, SECRETS, flag, variable
+from mcpsh.sandbox import kernel
+from mcpsh.sandbox.policy import covers, real
+from mcpsh.script import legacy
+
+_MOST_LINKS = 40
+_LONGEST_PATH = 4096
+_TO_PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_libc = ctypes.CDLL(None)
+_libc.realpath.restype = ctypes.c_void_p
+
+
+class Resolver:
+    def __init__(self) -> None:
+        self._links: list[Path] = []
+
+    def __call__(self, path: Path) -> Path:
+        """Each link is read once, so what is checked is what is used."""
+        here, ahead, followed = "/", list(path.absolute().parts), 0
+        while ahead:
+            step = os.path.normpath(os.path.join(here, ahead.pop(0))).replace("//", "/")
+            try:
+                target = Path(os.readlink(step))
+            except OSError:
+                here = _as_stored(step) if kernel.is_macos() else step
+                continue
+            self._links.append(Path(step))
+            if (followed := followed + 1) > _MOST_LINKS:
+                return Path(step)
+            ahead[:0] = target.parts
+        return Path(here)
+
+    def link_under(self, folders: Iterable[Path]) -> Path | None:
+        return next((link for folder in folders for link in self._links if link.is_relative_to(folder)), None)
+
+
+def _as_stored(path: str) -> str:
+    """A Mac's disk takes many spellings of a name, and two of them must not pass for two folders."""
+    found = ctypes.create_string_buffer(_LONGEST_PATH)
+    stored = os.fsdecode(found.value) if _libc.realpath(os.fsencode(path), found) else path
+    one, other = (unicodedata.normalize("NFD", each).casefold() for each in (stored, path))
+    return stored if one == other else path
+
+
+def open_plainly(path: Path) -> BinaryIO:
+    """Opens a resolved file. Raises OSError if a link or a pipe has meanwhile been put anywhere on the way."""
+    descriptor = os.open("/", _TO_PASS_THROUGH)
+    *folders, name = path.parts
+    steps = [*((folder, _TO_PASS_THROUGH) for folder in folders), (name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)]
+    for step, flags in steps:
+        parent = descriptor
+        try:
+            descriptor = os.open(step, flags, dir_fd=parent)
+        finally:
+            os.close(parent)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise PermissionError(0, "it was replaced")
+    return open(descriptor, "rb")
+
+
+DEVICES = [Path("/dev", name) for name in ("null", "zero", "full")]  # to write as well
+_SYSTEM = """
+    /usr /bin /sbin /lib /lib32 /lib64 /nix/store /proc /dev/random /dev/urandom
+    /sys/devices/system/cpu /sys/fs/cgroup /sys/kernel/mm/transparent_hugepage
+"""
+# Not all of /System, which has the user's files under Volumes/Data. The links lead to the chosen Xcode.
+_OF_MACOS = """
+    /System/Library /System/Cryptexes /System/Volumes/Preboot/Cryptexes /Library/Apple /Library/Frameworks /Library/Perl
+    /var/db/dyld /var/db/timezone /var/select /Library/Developer/CommandLineTools /Applications/Xcode.app/Contents
+    /var/db/xcode_select_link/.. /var/select/developer_dir/.. /Library/Preferences/com.apple.dt.Xcode.plist
+"""
+# Not all of /etc, where root could read passwords and private keys.
+_IN_ETC = re.compile(
+    r"""alternatives|ca-certificates.*|crypto-policies|debian_version|fonts|gai\.conf|gitattributes|gitconfig|group
+      | host\.conf|hostname|hosts|inputrc|java.*|ld[.-].*|locale\..*|localtime|magic.*|mime\.types|networks
+      | nsswitch\.conf|os-release|passwd|perl|protocols|python[\d.]*|resolv\.conf|services|terminfo|timezone|wgetrc""",
+    re.VERBOSE,
+)
+_FOR_TLS = "ssl/certs ssl/cert.pem ssl/openssl.cnf pki/ca-trust pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf"
+_OF_A_PREFIX = ("bin", "lib", "lib64", "libexec", "share", "ssl", "pyvenv.cfg")
+_OF_HOMEBREW = ("Cellar", "opt", "bin", "lib", "share", "etc/ca-certificates", "etc/openssl@3", "etc/gitconfig")
+# These programs fail on a file of settings that is there and cannot be read.
+_IN_HOME = {"git": (".gitconfig", ".config/git/config", ".config/git/ignore", ".config/git/attributes"), "jq": (".jq",)}
+_KEPT = re.compile(r"PATH|HOME|PWD|LANG|LANGUAGE|LC_[A-Z]+|TZ|MCP_SCRIPT_DIR")
+_OF_LEGACY = (legacy.TOOLS_VARIABLE, legacy.CONFIG_VARIABLE)  # without them a server would offer its default tools
+
+
+def kept_environment(inherited: Mapping[str, str], declared: Iterable[str]) -> dict[str, str]:
+    names = {*declared, *_OF_LEGACY}
+    return {name: value for name, value in inherited.items() if name in names or _KEPT.fullmatch(name)}
+
+
+def system_paths() -> list[Path]:
+    in_etc = [*filter(_IN_ETC.fullmatch, os.listdir("/etc")), *_FOR_TLS.split()]
+    of_macos = [*_OF_MACOS.split(), *(f"/opt/homebrew/{name}" for name in _OF_HOMEBREW)] if kernel.is_macos() else []
+    return [*map(Path, [*_SYSTEM.split(), *of_macos]), *(Path("/etc", name) for name in in_etc)]
+
+
+class Programs:
+    """Finds what programs need from outside the system's folders."""
+
+    def __init__(self, variables: Mapping[str, str], cwd: Path, writable: Iterable[Path], resolve: Resolver) -> None:
+        folders = variables.get("PATH", os.defpath).split(os.pathsep)
+        self._path = os.pathsep.join(str(cwd / folder) for folder in folders)
+        self._home = real(Path(variables.get("HOME") or Path.home()))
+        self._cwd = cwd
+        self._resolve = resolve
+        self._writable = list(writable)
+        self._seen: set[Path] = set()
+
+    def needs(self, name: str) -> Iterator[Path]:
+        yield from (self._home / each for each in _IN_HOME.get(name, ()))
+        found = shutil.which(str(self._cwd / name) if "/" in name else name, path=self._path)
+        if not found or (program := self._resolve(Path(found).parent) / Path(found).name) in self._seen:
+            return
+        self._seen.add(program)
+        if covers(self._writable, program):  # the script could make it point anywhere
+            return
+        yield from self._installation(program)
+        if program.is_symlink():
+            yield from self.needs(str(program.parent / os.readlink(program)))
+            return
+        yield program
+        with suppress(OSError), open(program, "rb") as file:
+            if line := re.match(rb"#!\s*(?:\S*/env\s+(?:-S\s+)?)?([^\s\0]+)", file.read(256)):
+                yield from self.needs(os.fsdecode(line[1]))
+
+    def _installation(self, program: Path) -> Iterator[Path]:
+        prefix = program.parent.parent
+        if "Cellar" in program.parts:
+            yield from (Path(*program.parts[: program.parts.index("Cellar")], name) for name in _OF_HOMEBREW)
+        elif prefix in (self._home, self._home / ".local", Path("/")):  # these hold much more than programs
+            return
+        elif program.parent.name == "shims":  # pyenv and its like
+            yield prefix
+        elif program.parent.name == "bin":  # a venv, nvm, conda
+            yield from (prefix / name for name in _OF_A_PREFIX)
+            if (prefix / "pyvenv.cfg").exists():
+                yield from self.needs(str(prefix / "bin/python"))
+
+
+_FIX = "Grant a narrower path, or move one of them. The script's own folder and each root= are grants too."
+
+
+class Protected(NamedTuple):
+    path: Path
+    what: str
+    is_secret: bool = False  # otherwise it may be read
+    is_whole: bool = True  # whether all that is under it counts too
+
+
+def protected_files(config: Config, programs: Iterable[Path]) -> Iterator[Protected]:
+    """`programs` are what the host itself runs."""
+    settings = config.settings
+    for name, option in OPTIONS.items():
+        if option.kind is kinds.FILE and (file := getattr(settings, name)):
+            is_secret = _holds_our_secrets(file) if name == "env_file" else name != "log_file"
+            yield Protected(file, f"the file of {flag(name)}", is_secret)
+    for store in (config.usual_store, settings.store):
+        if isinstance(store, Path):
+            yield Protected(store, "the store of jobs", is_secret=True)
+    temporary = Path(tempfile.gettempdir())
+    yield Protected(temporary, "the folder with every script's calls", is_secret=True, is_whole=False)
+    if config.file:
+        has_url = "store" in config.in_file and isinstance(settings.store, str)
+        yield Protected(config.file, "the config file", is_secret=has_url)
+    yield from (Protected(script.path, "a script of this server") for script in config.scripts)
+    for path in (Path(__file__).parents[1], Path(os.__file__).parent, Path(sys.executable), *programs):
+        yield Protected(path, "code that runs outside the sandbox")
+    for folder in filter(os.path.isabs, config.environment.get("PATH", "").split(os.pathsep)):
+        yield Protected(Path(folder), "a folder on PATH", is_whole=False)
+    for folder in sys.path:  # `python -m mcpsh` puts the working directory there, and the host imports lazily
+        yield Protected(Path(folder), "a folder from which the server imports code", is_whole=False)
+
+
+def _holds_our_secrets(file: Path) -> bool:
+    ours = {variable(name).replace("_", "") for name in (*SECRETS, "store")}
+    return any(name.replace("_", "").upper() in ours for name in read_env_file(file))
+
+
+def check_grants(read: Sequence[Path], write: Sequence[Path], files: Iterable[Protected]) -> None:
+    """The grants are resolved. Raises Mistake."""
+    for path, what, is_secret, is_whole in files:
+        resolve = Resolver()
+        target = resolve(path)
+        if target.match("/proc/*/fd/*"):  # a pipe, as /dev/stdout may be. No script can open the host's descriptors
+            continue
+        for verb, grants in (("write", write), ("read", read if is_secret else ())):
+            for grant in grants:
+                reaches = covers([grant], target) or (is_whole and covers([target], grant))
+                if reaches or (verb == "write" and resolve.link_under([grant])):
+                    raise ParseError(f"the sandbox's grant of {grant} would let the script {verb} {path}, {what}", _FIX)

@@ -1,0 +1,245 @@
+"""The `NAME[?] TYPE [KEY=VALUE…] TEXT` of a `@param` or `@returns` tag, or of a question."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from mcpsh.base import jsontext, text
+from mcpsh.base.errors import ParseError
+from mcpsh.base.jsontext import Json
+from mcpsh.schema import patterns, publishing
+
+JSON_TYPES = {
+    **{kind: kind for kind in ("string", "integer", "number", "boolean", "object")},
+    "operand": "string",
+    "path": "string",
+}
+QUESTION_KEYS = ("default", "min", "max", "pattern", "enum", "format")
+KEYS = ("default", "min", "max", "pattern", "enum", "format", "root", "header", "flag")
+BOUNDS = {
+    "string": ("minLength", "maxLength"),
+    "integer": ("minimum", "maximum"),
+    "number": ("minimum", "maximum"),
+    "array": ("minItems", "maxItems"),
+}
+_SHORT_TYPES = {"int": "integer", "bool": "boolean", "str": "string", "float": "number"}
+_KEY_VALUE = re.compile(r"""([A-Za-z][\w-]*)=(?:"(.*?)"(?=\s|$)|'(.*?)'(?=\s|$)|(\S*))\s*""", re.DOTALL)
+
+IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_RESERVED = re.compile(
+    r"""_ | (?:BASH|COMP_|HIST|LC_|LD_|DYLD_|MCP_|MCPSH_|READLINE_|__mcpsh_|EPOCH)\w* | PS[0-4] | auto_resume
+    | CDPATH | COPROC | DIRSTACK | ENV | EUID | EXECIGNORE | FUNCNAME | FUNCNEST | GLOBIGNORE | GLOBSORT | GROUPS
+    | HOME | HOSTNAME | HOSTTYPE | IFS | LANG | LANGUAGE | LINENO | MACHTYPE | MAIL | MAILCHECK | MAILPATH | MAPFILE
+    | OLDPWD | OPTARG | OPTERR | OPTIND | OSTYPE | PATH | PIPESTATUS | POSIXLY_CORRECT | PPID | PROMPT_COMMAND
+    | PWD | RANDOM | REPLY | SECONDS | SHELL | SHELLOPTS | SHLVL | SRANDOM | TERM | TEXTDOMAIN | TEXTDOMAINDIR
+    | TIMEFORMAT | TMOUT | TMPDIR | TZ | UID | histchars""",
+    re.VERBOSE,
+)
+
+
+class Param(NamedTuple):
+    """A `@param`, a `@returns` field or the subject of a question."""
+
+    name: str
+    kind: str  # of the value, or of each item
+    is_array: bool
+    required: bool
+    schema: Json
+    root: str | None = None  # for a path
+    flag: str | None = None  # its option in MCP_ARGV
+
+
+def root_variable(root: str) -> tuple[str | None, str]:
+    """The variable that a root starts with, and the rest of it."""
+    found = re.match(r"\$\{?([A-Za-z_]\w*)\}?", root)
+    return (found[1], root[found.end() :]) if found else (None, root)
+
+
+def is_reserved(name: str) -> bool:
+    return bool(_RESERVED.fullmatch(name))
+
+
+def check_variable_name(name: str) -> None:
+    if not IDENTIFIER.fullmatch(name):
+        raise ParseError(f"{name!r} cannot be the name of a bash variable", "Use letters, digits and underscores.")
+    if is_reserved(name):
+        raise ParseError(f"bash or the loader acts on the variable {name}", "Choose another name, in lower case.")
+
+
+def split_keys(words: str, known: Collection[str]) -> tuple[dict[str, str], str]:
+    """The leading KEY=VALUE words, and the text after them."""
+    keys: dict[str, str] = {}
+    while found := _KEY_VALUE.match(words):
+        key = found[1].lower()
+        if key not in known:
+            strict = [name for name in known if name != "flag"]  # a description may well start with flags=
+            longer = (name for name in strict if key.startswith(name))
+            if meant := next(longer, None) or text.nearest(key, strict, 0.65):
+                raise ParseError(f"{found[1]}= is not a key", f"Write {meant}=. The keys are {', '.join(known)}.")
+            break
+        if key in keys:
+            raise ParseError(f"{key}= is given twice", "Keep one.")
+        if (found[4] or "").startswith(('"', "'")):
+            raise ParseError(f"the quote after {key}= is not closed", "Close it, and put a space after it.")
+        keys[key] = next(value for value in found.groups()[1:] if value is not None)
+        words = words[found.end() :]
+    return keys, words.replace("\n", " ")
+
+
+def parse(words: str, known: Collection[str] = KEYS) -> Param:
+    name, kind, rest = [*words.split(None, 2), "", "", ""][:3]
+    if not kind:
+        raise ParseError("the tag needs a name and a type", "Write NAME TYPE, as in `@param city string The city`.")
+    keys, description = split_keys(rest, known)
+    return build(name, kind, keys, description)
+
+
+def for_a_form(name: str, type_word: str, keys: Mapping[str, str]) -> Param:
+    for key in keys.keys() - QUESTION_KEYS:
+        raise ParseError(f"{key}= is not a key of a question", "Use default, min, max, pattern, enum or format.")
+    field = build(name, type_word, keys, "")
+    if field.is_array or field.kind == "object" or ("enum" in keys and field.schema["type"] != "string"):
+        raise ParseError("a form cannot ask for that type", "Ask for a string, number or boolean, or use mcp_request.")
+    return field
+
+
+def build(name: str, type_word: str, keys: Mapping[str, str], description: str) -> Param:
+    if type_word.endswith("?"):
+        raise ParseError(f"{type_word!r} is not a type", f"Put the ? on the name: {name}? {type_word[:-1]}.")
+    is_array = type_word.endswith("[]")
+    kind = type_word.removesuffix("[]").lower()
+    kind = _SHORT_TYPES.get(kind, kind)
+    if kind not in JSON_TYPES:
+        near = text.nearest(kind, JSON_TYPES, 0.7)
+        fix = f"Write {near}." if near else f"After the name, put one of {', '.join(JSON_TYPES)}, or TYPE[]."
+        raise ParseError(f"{type_word!r} is not a type", fix)
+    if (kind == "path") != bool(keys.get("root")):
+        raise ParseError("path and root= go together", "Write `path root=FOLDER` or `path root=$VARIABLE`.")
+    item = _item_schema(kind, keys)
+    schema = {"type": "array", "items": item} if is_array else item
+    _add_bounds(schema, keys)
+    if "header" in keys:
+        if publishing.header_fault(keys["header"], schema["type"]):
+            raise ParseError(
+                "header= cannot be used like this", "Give a header's name, on a string, integer or boolean."
+            )
+        schema["x-mcp-header"] = keys["header"]
+    if "default" in keys:
+        schema["default"] = _default(keys["default"], kind, is_array)
+        _check_default(schema["default"], schema, kind)
+    if description:
+        schema["description"] = description
+    required = not name.endswith("?") and "default" not in keys
+    return Param(name.removesuffix("?"), kind, is_array, required, schema, keys.get("root"), keys.get("flag") or None)
+
+
+def object_schema(params: Collection[Param]) -> Json:
+    schema: Json = {"type": "object", "properties": {param.name: param.schema for param in params}}
+    if required := [param.name for param in params if param.required]:
+        schema["required"] = required
+    return schema
+
+
+def _item_schema(kind: str, keys: Mapping[str, str]) -> Json:
+    item: Json = {"type": JSON_TYPES[kind]}
+    for key in ("pattern", "format"):
+        if key in keys and item["type"] != "string":
+            raise ParseError(f"{key}= applies to strings, not to {kind}", f"Remove {key}=, or change the type.")
+    if "pattern" in keys:
+        item["pattern"] = patterns.without_posix_classes(keys["pattern"])
+        patterns.compiled(item["pattern"])
+    if "format" in keys:
+        item["format"] = keys["format"]
+    if "enum" in keys:
+        choices = [choice.strip() for choice in keys["enum"].split(",")]
+        if not all(choices):
+            raise ParseError("enum= has an empty choice", 'Write enum=a,b, or quote it: enum="a, b".')
+        if len(choices) == 1 and "|" in choices[0]:
+            raise ParseError("enum= has only one choice", f"Put commas between them: {choices[0].replace('|', ',')}.")
+        item["enum"] = [_literal(choice, kind, "enum") for choice in dict.fromkeys(choices)]
+    return item
+
+
+def _add_bounds(schema: Json, keys: Mapping[str, str]) -> None:
+    bounds = []
+    for index, key in enumerate(("min", "max")):
+        if key not in keys:
+            continue
+        if schema["type"] not in BOUNDS:
+            raise ParseError(f"{key}= does not apply to {schema['type']}", f"Remove {key}=.")
+        is_count = schema["type"] in ("string", "array")
+        bound = _literal(keys[key], "integer" if is_count else schema["type"], key)
+        if is_count and bound < 0:
+            raise ParseError(f"{key}={bound} is a negative length", "Use 0 or more.")
+        schema[BOUNDS[schema["type"]][index]] = bound
+        bounds.append(bound)
+    if bounds != sorted(bounds):
+        raise ParseError("min= is greater than max=", "Swap them.")
+
+
+def typed(word: str, json_type: str) -> Any:
+    """What `word` means as a value of `json_type`, or the word itself if it is not one."""
+    try:
+        value = word if json_type == "string" else jsontext.parse(word)
+    except ValueError:
+        return word
+    return value if has_type(value, json_type) else word
+
+
+def untyped(value: Any) -> str:
+    """The word that `typed` reads back as `value`."""
+    return value if isinstance(value, str) else jsontext.compact(value)
+
+
+def has_type(value: Any, json_type: str) -> bool:
+    types: dict[str, list[type]] = {
+        "string": [str],
+        "integer": [int],
+        "number": [int, float],
+        "boolean": [bool],
+        "object": [dict],
+        "array": [list],
+    }
+    return type(value) in types.get(json_type, [type(None)])
+
+
+def _literal(word: str, kind: str, key: str) -> Any:
+    value = typed(word.lower() if kind == "boolean" else word, JSON_TYPES[kind])
+    if not has_type(value, JSON_TYPES[kind]):
+        raise ParseError(f"{key}={word} is not of type {kind}", f"Give {key}= a value of that type.")
+    return value
+
+
+def _default(word: str, kind: str, is_array: bool) -> Any:
+    if not is_array:
+        return _literal(word, kind, "default")
+    items = typed(word, "array")
+    if isinstance(items, list):
+        return items
+    return [_literal(item.strip(), kind, "default") for item in word.split(",") if word]
+
+
+def _check_default(value: Any, schema: Json, kind: str) -> None:
+    """By hand, so that a script with defaults starts without importing jsonschema."""
+    low, high = BOUNDS.get(schema["type"], ("", ""))
+    size = len(value) if isinstance(value, str | list) else value
+    broken = {
+        "its type": not has_type(value, schema["type"]),
+        "enum=": "enum" in schema and value not in schema["enum"],
+        "pattern=": "pattern" in schema and not _default_matches(schema["pattern"], str(value)),
+        "min=": low in schema and size < schema[low],
+        "max=": high in schema and size > schema[high],
+        "the rule that an operand does not begin with -": kind == "operand" and str(value).startswith("-"),
+    }
+    for rule in (rule for rule, is_broken in broken.items() if is_broken):
+        raise ParseError(f"the default {text.quoted(value)} breaks {rule}", "Change the default, or the rule.")
+    for item in value if "items" in schema else ():
+        _check_default(item, schema["items"], kind)
+
+
+def _default_matches(pattern: str, default: str) -> bool:
+    try:
+        return patterns.Matcher().matches(pattern, default)
+    except patterns.OutOfTime as error:
+        cause = f"the default {text.quoted(default)} cannot be checked: {error}"
+        raise ParseError(cause, "Simplify the pattern, or change the default.") from None

@@ -1,0 +1,175 @@
+"""Reads a bash file's comment blocks into descriptions and located tags. It does not judge them."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from mcpsh.base import text
+from mcpsh.base.errors import Location
+from mcpsh.script.tags import FUNCTION_TAGS, KNOWN_TAGS, SERVER_TAGS, STRICT_TAGS, Tag, misspelt, our_name
+
+_TAG = re.compile(r"@(?P<name>[A-Za-z][\w-]*)(?:(?::?\s+|:?$)(?:=\s+)?|(?P<glued>[:=]\s*))(?P<text>.*)")
+_NOISE = re.compile(r"shellcheck\s+[\w-]+=.*|mcpsh\s+disable=.*|-\*-.*-\*-|([-=*#~_+─━═]\s*){3,}|[-=]{3,}.*[-=]{3,}")
+_DEFINITION = re.compile(r"\s*(?:function\s+([^\s(){};&|]+)|([^\s(){};&|=#$\"']+)\s*\(\s*\))")
+_HEREDOC = re.compile(
+    r"""\\. | '[^']*' | "(?:\\.|\$\([^()]*\)|(?!\$\()[^"\\])*"
+      | \(\(.*?\)\) | (?<!\S)\#.* | <<<    # where << starts none
+      | <<(?P<dash>-?) \s* \\? (?P<quote>['"]?) (?P<word>[A-Za-z_][\w.-]*) (?P=quote)""",
+    re.VERBOSE,
+)
+_GLOBAL = re.compile(r'(?:(?:export|readonly|declare)(?: -\w+)* +)?(\w+)=|: +"?\$\{(\w+):?=')
+_SOURCED = re.compile(r"(?<![^\s;&|({])(?:source|\.)\s[^;&|#]*?([\w.-]+\.(?:ba)?sh)\b")
+
+
+class Block(NamedTuple):
+    first: int  # line numbers
+    last: int
+    description: str
+    tags: list[Tag]
+
+    def has_any(self, names: set[str]) -> bool:
+        return any(tag.name in names for tag in self.tags)
+
+
+def defined_on(line: str) -> str | None:
+    """The name of the function whose definition starts on this line."""
+    found = _DEFINITION.match(line)
+    return found[1] or found[2] if found else None
+
+
+class SourceFile:
+    def __init__(self, path: Path, content: str | None = None) -> None:
+        self.path = path
+        self.lines = (text.read_text(path, "the script") if content is None else content).split("\n")
+        self.quoted = self._find_heredocs()  # the numbers of the lines inside here-documents
+        blocks = self._find_blocks()
+        self.blocks = [block for block in blocks if block.first not in self.quoted]
+        # Bash says where functions are. So one keeps its tags even if we wrongly took it for quoted text.
+        self._ending_at = {block.last: block for block in blocks}
+
+    @cached_property
+    def code(self) -> list[tuple[int, str]]:
+        """Each line that is not blank, a comment or inside a here-document, with its number."""
+        return [
+            (number, line)
+            for number, line in enumerate(self.lines, 1)
+            if line.strip() and not line.lstrip().startswith("#") and number not in self.quoted
+        ]
+
+    def plain_globals(self) -> set[str]:
+        """The variables that unindented lines outside functions assign."""
+        names, is_in_function = set(), False
+        for _, line in self.code:
+            if is_in_function:
+                is_in_function = not line.startswith(("}", ")"))
+            elif not line[0].isspace() and defined_on(line):
+                is_in_function = not re.search(r"[;\s][})]\s*(?:#.*)?$", line)
+            elif found := _GLOBAL.match(line):
+                names.add(found[1] or found[2])
+        return names
+
+    def sourced_names(self) -> set[str]:
+        """The last part of each path that a `source` command spells out, whether or not it has run."""
+        return {name for _, line in self.code if "sh" in line for name in _SOURCED.findall(line)}
+
+    def definition_line(self, function: str, hint: int) -> int:
+        """Bash's line may be that of the brace, or of a nested function. 0 if eval made the function."""
+        for number in range(min(hint, len(self.lines)), 0, -1):
+            if function in self.lines[number - 1] and defined_on(self.lines[number - 1]) == function:
+                return number
+        return 0
+
+    def block_above(self, line: int) -> Block | None:
+        """Blank lines may come between only if the block has tags."""
+        above = line - 1
+        while above > 0 and not self.lines[above - 1].strip():
+            above -= 1
+        block = self._ending_at.get(above)
+        if block and not block.tags and not block.description:  # only a shellcheck line or a ruler
+            return self.block_above(block.first)
+        return block if block and (above == line - 1 or block.has_any(KNOWN_TAGS)) else self._near_miss(block)
+
+    def is_above_a_function(self, block: Block) -> bool:
+        below = range(block.last + 1, len(self.lines) + 1)
+        line = next((number for number in below if self.lines[number - 1].strip()[:1] not in ("", "#")), None)
+        return bool(line and defined_on(self.lines[line - 1]) and self.block_above(line) is block)
+
+    @staticmethod
+    def _near_miss(block: Block | None) -> Block | None:
+        return block if block and any(misspelt(tag) for tag in block.tags) else None
+
+    def is_header(self, block: Block) -> bool:
+        return any(block.first == header.first for header in self.header_blocks)
+
+    @cached_property
+    def header_blocks(self) -> list[Block]:
+        """The first block, and later ones before any function that belong to none, as after a licence."""
+        first_function = next((number for number, line in self.code if defined_on(line)), len(self.lines) + 1)
+        blocks = [block for block in self.blocks if block.last < first_function and (block.tags or block.description)]
+        its_own = self.block_above(first_function) if first_function <= len(self.lines) else None
+
+        def is_header(block: Block, is_first: bool) -> bool:
+            if block.has_any(FUNCTION_TAGS & STRICT_TAGS) or block.last == first_function - 1:
+                return False
+            if block.has_any(SERVER_TAGS | {"website"}):
+                return True
+            # A title is a function's, unless it is at the top and stands above none.
+            if block is its_own:
+                return is_first and not block.has_any({"title"})
+            return is_first or not block.has_any({"title"})
+
+        return [block for index, block in enumerate(blocks) if is_header(block, index == 0)]
+
+    def _find_heredocs(self) -> set[int]:
+        inside: set[int] = set()
+        for number, line in enumerate(self.lines, 1):
+            if "<<" in line and number not in inside:
+                for dash, _, word in filter(any, _HEREDOC.findall(line)):
+                    rest = range(number, len(self.lines))
+                    ends = (n for n in rest if (self.lines[n].lstrip("\t") if dash else self.lines[n]) == word)
+                    inside.update(range(number + 1, next(ends, number - 1) + 2))
+        return inside
+
+    def _find_blocks(self) -> list[Block]:
+        blocks: list[Block] = []
+        run: list[tuple[int, int, str]] = []
+        for number, line in enumerate([*self.lines, ""], 1):
+            if line.lstrip().startswith("#") and not (number == 1 and line.startswith("#!")):
+                comment = line.strip().lstrip("#")
+                words = comment.lstrip()
+                run.append((number, len(("#" + comment[: len(comment) - len(words)]).expandtabs(4)), words))
+            elif run:
+                blocks.append(self._read_block(run))
+                run = []
+        return blocks
+
+    def _read_block(self, comments: list[tuple[int, int, str]]) -> Block:
+        description: list[tuple[int, str]] = []
+        tags: list[Tag] = []
+        tag_indent: int | None = None  # set while lines may still continue the last tag
+        for number, indent, words in comments:
+            found = _TAG.fullmatch(words)
+            ours = found and our_name(found["name"])
+            continues = tag_indent is not None and (indent > max(tag_indent, 2) or _is_open_json(tags[-1]))
+            if _NOISE.fullmatch(words):
+                continue
+            if continues and words and not ours:
+                tags[-1] = tags[-1]._replace(text=f"{tags[-1].text}\n{words}".strip())
+            elif found and (ours or not found["glued"]):
+                tags.append(Tag(ours or found["name"].lower(), found["text"], Location(self.path, number)))
+                tag_indent = indent
+            else:
+                description.append((indent, words))
+                tag_indent = None
+        margin = min((indent for indent, words in description if words), default=0)
+        prose = "\n".join((" " * (indent - margin) + words).rstrip() for indent, words in description)
+        return Block(comments[0][0], comments[-1][0], prose.strip(), tags)
+
+
+def _is_open_json(tag: Tag) -> bool:
+    """Inline JSON runs to its closing brace, however that is indented."""
+    if not tag.name.endswith("-schema"):
+        return False
+    bare = re.sub(r'"(?:\\.|[^"\\])*"', "", tag.text)
+    return bare.count("{") > bare.count("}")

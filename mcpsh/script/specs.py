@@ -1,0 +1,219 @@
+"""Resource URIs, and the part of RFC 6570 that can be matched one way only: {name} and {+name}.
+
+The catalogue: everything that a loaded script offers. Nothing changes it after the load.
+"""
+
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+from urllib.parse import unquote
+
+from mcpsh.base.errors import Diagnostic, Location, ParseError
+from mcpsh.base.jsontext import Json
+from mcpsh.config.settings import Limits, StatedLimits
+from mcpsh.schema.params import Param
+from mcpsh.schema.patterns import OutOfTime
+from mcpsh.schema.validation import Schema
+
+_VARIABLE = re.compile(r"\{(\+?)([A-Za-z_][A-Za-z0-9_]*)\}")
+_STOPS = {"": "/?#", "+": "\n"}  # what each kind of variable cannot hold
+_CPU_SECONDS = 0.02
+
+
+class UriTemplate:
+    def __init__(self, text: str) -> None:
+        if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:", text):
+            raise ParseError(f"{text!r} is not a URI", "Start it with a scheme, as in notes://index.")
+        if re.search("[{}]", _VARIABLE.sub("", text)):
+            raise ParseError(
+                f"{text} has an expression that cannot be matched", "Use {name}, or {+name} to allow slashes."
+            )
+        self.text = text
+        self.variables = [name for _, name in _VARIABLE.findall(text)]
+        if len(set(self.variables)) < len(self.variables):
+            raise ParseError(f"{text} uses a variable twice", "Give each its own name.")
+        parts = _VARIABLE.split(text)
+        self._prefix, *self._literals = parts[::3]  # a literal follows each variable
+        self._stops = [_STOPS[plus] for plus in parts[1::3]]
+
+    def match(self, uri: str) -> dict[str, str] | None:
+        """Earlier variables take as much as they can. Raises OutOfTime.
+
+        Each variable's end starts as far right as it could be, and only moves left, so nothing is tried twice.
+        """
+        if not self.variables:
+            return {} if uri == self.text else None
+        if not (uri.startswith(self._prefix) and uri.endswith(self._literals[-1])):
+            return None
+        ends = [len(uri) - len(self._literals[-1])] * len(self.variables)
+        deadline = time.thread_time() + _CPU_SECONDS
+        while spans := self._spans(uri, ends):
+            ends = [_first_of(stops, uri, *span) for stops, span in zip(self._stops, spans, strict=True)]
+            if ends == [end for _, end in spans]:
+                return {name: unquote(uri[slice(*span)]) for name, span in zip(self.variables, spans, strict=True)}
+            if ends[-1] != spans[-1][1]:
+                break
+            if time.thread_time() > deadline:
+                raise OutOfTime(self.text, uri)
+        return None
+
+    def _spans(self, uri: str, latest_ends: list[int]) -> list[tuple[int, int]]:
+        """Where the variables stand when each literal is as far right as is allowed, or nothing if they do not fit."""
+        spans = []
+        end = latest_ends[-1]
+        for literal, latest in zip(reversed(self._literals[:-1]), reversed(latest_ends[:-1]), strict=True):
+            found = uri.rfind(literal, 0, min(latest + len(literal), end - 1)) if end > 0 else -1
+            spans.append((found + len(literal), end))
+            end = found
+        return [(len(self._prefix), end), *reversed(spans)] if end > len(self._prefix) else []
+
+
+def _first_of(characters: str, uri: str, start: int, end: int) -> int:
+    for character in characters:
+        if (found := uri.find(character, start, end)) >= 0:
+            end = found
+    return end
+
+
+ANY_OBJECT: Json = {"type": "object", "properties": {}}
+KINDS = ("tool", "prompt", "resource")
+LISTS = ("tools", "prompts", "resources")
+
+
+class RequiredProgram(NamedTuple):
+    """One that `@requires` names."""
+
+    name: str
+    where: Location
+
+
+class Env(NamedTuple):
+    name: str
+    required: bool
+    default: str | None
+    secret: bool
+    description: str
+    where: Location
+
+    @property
+    def may_be_secret(self) -> bool:
+        return self.secret or sounds_secret(self.name)
+
+
+def sounds_secret(name: str) -> bool:
+    return bool(re.search(r"TOKEN|SECRET|PASSW|CREDENTIAL|(^|_)KEY($|_)", name))
+
+
+class ToolSpec(NamedTuple):
+    """A function that is served: a tool, a prompt or a resource."""
+
+    name: str
+    function: str
+    where: Location
+    description: str
+    input: Schema
+    kind: str = "tool"
+    params: tuple[Param, ...] = ()  # those that are bound to variables
+    output: Schema | None = None
+    title: str | None = None
+    annotations: Mapping[str, bool | str] = {}
+    limits: StatedLimits = StatedLimits()
+    file_limits: StatedLimits = StatedLimits()  # from the header of the sourced file that defines it
+    env: tuple[Env, ...] = ()  # these two include that header's
+    requires: tuple[RequiredProgram, ...] = ()
+    confirm: str | None = None
+    completers: Mapping[str, str] = {}  # a function for each parameter that has one
+    scopes: tuple[str, ...] = ()  # a caller needs them all, and they include its headers'
+    completer_scopes: Mapping[str, tuple[str, ...]] = {}  # by parameter, with its own
+    uri: UriTemplate | None = None
+    mime_type: str | None = None
+    ok_statuses: tuple[int, ...] = (0,)
+    reports_lines: bool = False  # as progress
+    icons: tuple[Json, ...] = ()
+    background: Literal["optional", "required"] | None = None  # whether its client must take a task
+    asks: tuple[tuple[str, ...], ...] = ()  # the words of each `@ask`, as `mcp_ask` would be given them
+    # Our own bash, evaluated in place of the call. It finds that in $__mcpsh_wrapped and $__mcpsh_wrapped_argument.
+    wrapper: str | None = None
+
+    @property
+    def key(self) -> str:
+        """What a client asks for it by."""
+        return self.uri.text if self.uri else self.name
+
+    def schema_warnings(self) -> list[Diagnostic]:
+        """For the parts of its schemas that clients are not shown."""
+        mistakes = self.input.withheld_patterns() + ([] if self.params else self.input.ignored_headers())
+        return [each.at(self.where) for each in mistakes + (self.output.withheld_patterns() if self.output else [])]
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.annotations.get("readOnlyHint") is True
+
+    @property
+    def is_idempotent(self) -> bool:
+        return self.is_read_only or self.annotations.get("idempotentHint") is True
+
+
+class Header(NamedTuple):
+    """What holds for a whole script."""
+
+    name: str
+    version: str = "0.0.0"
+    instructions: str | None = None
+    limits: StatedLimits = StatedLimits()
+    env: tuple[Env, ...] = ()
+    requires: tuple[RequiredProgram, ...] = ()
+    title: str | None = None
+    website: str | None = None
+    icons: tuple[Json, ...] = ()
+    scopes: tuple[str, ...] = ()
+
+
+class ScriptSpec(NamedTuple):
+    header: Header
+    tools: Mapping[str, ToolSpec]
+    prompts: Mapping[str, ToolSpec]
+    resources: Mapping[str, ToolSpec]  # by URI or template
+    files: tuple[Path, ...]  # those that it was made from, the entry script first
+    defaults: Limits = Limits()
+    ttl_ms: int = 60_000
+    cache_scope: str = "private"
+    errors: tuple[Diagnostic, ...] = ()  # wrong tags: with any, the catalogue is fit only for `check`
+    left_out: tuple[Diagnostic, ...] = ()  # the entries of a legacy list that cannot be served
+    warnings: tuple[Diagnostic, ...] = ()
+    is_legacy: bool = False
+    scopes: tuple[str, ...] = ()  # all that its tags name
+
+    @property
+    def entries(self) -> list[ToolSpec]:
+        return [*self.tools.values(), *self.prompts.values(), *self.resources.values()]
+
+    @property
+    def env(self) -> list[Env]:
+        return list(dict.fromkeys([*self.header.env, *(env for entry in self.entries for env in entry.env)]))
+
+    @property
+    def requires(self) -> list[str]:
+        return [program.name for entry in self.entries for program in self.requires_of(entry)]
+
+    def of_kind(self, kind: str) -> Mapping[str, ToolSpec]:
+        return {"tool": self.tools, "prompt": self.prompts, "resource": self.resources}[kind]
+
+    def without_names_of(self, other: "ScriptSpec") -> "ScriptSpec":
+        def rest(kind: str) -> dict[str, ToolSpec]:
+            return {key: entry for key, entry in self.of_kind(kind).items() if key not in other.of_kind(kind)}
+
+        return self._replace(tools=rest("tool"), prompts=rest("prompt"), resources=rest("resource"))
+
+    def tagged_limits(self, entry: ToolSpec) -> StatedLimits:
+        """For each limit the nearest tag counts: the function's, its file's header's, then the script's."""
+        places = zip(entry.limits, entry.file_limits, self.header.limits, strict=True)
+        return StatedLimits._make(own or of_file or of_script for own, of_file, of_script in places)
+
+    def env_of(self, entry: ToolSpec) -> tuple[Env, ...]:
+        return self.header.env + entry.env
+
+    def requires_of(self, entry: ToolSpec) -> tuple[RequiredProgram, ...]:
+        return self.header.requires + entry.requires

@@ -1,0 +1,228 @@
+"""Parses bash. An ordinary load does without this.
+
+Bash syntax trees, for `check`, `install`, `bundle` and `migrate`.
+
+Cuts a file into functions and top-level code, so that a line that the parser rejects costs only its own piece.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from mcpsh.base.errors import Location
+from mcpsh.script.scanner import SourceFile, defined_on
+
+_BASH = Language(tree_sitter_bash.language())
+_EXTGLOB = rb"[@!?*+]\((?:[^\s()]|\([^\s()]*\))+\)"
+
+# Valid bash that the grammar rejects, each with a spelling of the same length that it takes.
+_RESPELLINGS: dict[bytes, Callable[[bytes], bytes]] = {
+    rb"\(\(.*?\)\)": lambda sum_: re.sub(rb"\d+#(?=\$)", lambda base: base[0][:-1] + b"+", sum_),  # has no extglob
+    _EXTGLOB: lambda pattern: re.sub(rb"[^\w$\"'{}\\]", b".", pattern),
+    rb"\\[\\?*]": lambda escape: b"__",
+    rb"(?:>[>&]? *[^\s<>|;&]+ +)<<<": lambda redirections: redirections[:-2] + b"  ",
+    rb"\bfor \w+ do\b": lambda loop: loop[:-3] + b";do",
+    rb"(?<=[\d\s])<>": lambda both_ways: b">>",
+}
+_REJECTED = re.compile(b"|".join(b"(%s)" % pattern for pattern in _RESPELLINGS))
+
+
+def parse(code: str) -> Node:
+    """Byte offsets, lines and the nodes' text are those of `code`."""
+    written = code.encode()
+    # The grammar rejects ${text:$offset}, but takes ${text: offset}, which means the same.
+    buffer = bytearray(re.sub(rb"(\$\{[\w@*]+(?:\[[@*]\])?:)\$(?=[A-Za-z_])", rb"\1 ", written))
+    parser = Parser(_BASH)  # one of its own, as loads run in threads
+    root = parser.parse(buffer).root_node
+    if root.has_error:
+        buffer = bytearray(_REJECTED.sub(_respelt, buffer))
+        root = parser.parse(buffer).root_node
+    buffer[:] = written  # nodes read their text from it
+    return root
+
+
+def _respelt(found: re.Match[bytes]) -> bytes:
+    respell = list(_RESPELLINGS.values())[(found.lastindex or 1) - 1]
+    return respell(bytes(found[0]))
+
+
+def text_of(node: Node | None) -> str:
+    return node.text.decode() if node and node.text else ""
+
+
+def line_of(node: Node) -> int:
+    return node.start_point[0] + 1
+
+
+def find(root: Node, *types: str) -> Iterator[Node]:
+    """The nodes of these types, in the order of the text."""
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        if node.type in types:
+            yield node
+        stack += reversed(node.children)
+
+
+_WRAPPERS = {"command", "builtin", "exec", "nohup", "time"}  # their first argument is the real command
+
+
+def ancestors(node: Node) -> Iterator[Node]:
+    while node.parent:
+        node = node.parent
+        yield node
+
+
+def name_of(node: Node) -> str:
+    """Of a command, a function or an assigned variable."""
+    return text_of(node.child_by_field_name("name")).partition("[")[0]
+
+
+def arguments_of(command: Node) -> list[Node]:
+    return command.children_by_field_name("argument")
+
+
+def commands(root: Node, *names: str) -> Iterator[Node]:
+    return (command for command in find(root, "command") if name_of(command) in names)
+
+
+def called(root: Node) -> Iterator[tuple[str, Node]]:
+    """The plain name of each command that is run, looking through `exec` and the like."""
+    for command in find(root, "command"):
+        words = [name_of(command), *map(text_of, arguments_of(command))]
+        name = next((word for word in words if word not in _WRAPPERS), "")
+        # The parser takes the end of `x=$a/.$b.c` for a command, though no space comes before it.
+        is_glued = any(child.end_byte == after.start_byte for child, after in pairwise(command.children[:2]))
+        if re.fullmatch(r"[A-Za-z_][\w.:+-]*", name) and not (
+            is_glued and command.children[0].type == "variable_assignment"
+        ):
+            yield name, command
+
+
+def variables_read(root: Node) -> Iterator[tuple[str, Node]]:
+    stack = [(root, root.parent)]  # as asking a node for its parent searches from the top
+    while stack:
+        node, parent = stack.pop()
+        stack += [(child, node) for child in reversed(node.children)]
+        if node.type not in ("variable_name", "special_variable_name"):
+            continue
+        is_target = parent and parent.type == "variable_assignment" and parent.child_by_field_name("name") == node
+        if not is_target and not (parent and parent.type in ("declaration_command", "for_statement")):
+            yield text_of(node), node
+
+
+def variables_assigned(root: Node) -> set[str]:
+    names = {name_of(node) for node in find(root, "variable_assignment")}
+    for node in find(root, "declaration_command", "for_statement"):
+        names |= {text_of(child) for child in node.children if child.type == "variable_name"}
+    for command in commands(root, "read", "mapfile", "readarray", "getopts", "printf"):
+        names |= {text_of(word) for word in arguments_of(command) if word.type == "word"}
+    return names
+
+
+class SyntaxTree:
+    """The parsed files of one script."""
+
+    def __init__(self, sources: Mapping[Path, SourceFile]) -> None:
+        self.trees = {path: parse("\n".join(source.lines)) for path, source in sources.items()}
+        self.functions = {
+            name_of(node): (path, node)
+            for path, tree in self.trees.items()
+            for node in find(tree, "function_definition")
+        }
+        self._callees: dict[str, list[str]] = {}
+
+    def reachable(self, names: Iterable[str]) -> list[str]:
+        """These functions, and all that they call."""
+        found = [name for name in dict.fromkeys(names) if name in self.functions]
+        seen = set(found)
+        for name in found:  # which grows as it goes
+            found += [callee for callee in self.callees(name) if callee not in seen]
+            seen.update(self.callees(name))
+        return found
+
+    def callees(self, function: str) -> list[str]:
+        if function not in self._callees:
+            self._callees[function] = self._find_callees(function)
+        return self._callees[function]
+
+    def _find_callees(self, function: str) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in called(self.functions[function][1]) if name in self.functions))
+
+    def programs(self) -> dict[str, Location]:
+        """Each command that is not one of the script's functions, and where it is first run."""
+        found: dict[str, Location] = {}
+        for path, tree in self.trees.items():
+            for name, command in called(tree):
+                if name not in self.functions:
+                    found.setdefault(name, Location(path, line_of(command)))
+        return found
+
+
+_COMMAND = re.compile(r"^(\s*(?:if|elif|while|until)\b|).*?(; *(?:then|do)|)$")
+_LINES_TRIED = 50
+
+
+def pieces(tree: Node, source: SourceFile) -> list[tuple[Node, str | None]]:
+    """Each with its name, if it is a function. Their lines are those of the file."""
+    if not tree.has_error:
+        return list(_split(tree))
+    found: list[tuple[Node, str | None]] = []
+    rest = list(source.lines)
+    spans = [span for span in _function_spans(source) if span[2]]
+    for name, first, ends in spans:
+        if all(parse("\n".join(source.lines[first - 1 : last])).has_error for last in ends):
+            found.append((_alone(source, first, ends[-1]), name))
+            rest[first - 1 : ends[-1]] = [":", *[""] * (ends[-1] - first)]
+    found += _split(parse("\n".join(rest)))
+    # Top-level code may be at fault too, and have swallowed sound functions.
+    names = {name for _, name in found}
+    found += [(_alone(source, first, ends[0]), name) for name, first, ends in spans if name not in names]
+    return sorted(found, key=lambda piece: piece[0].start_point[0])
+
+
+def _alone(source: SourceFile, first: int, last: int) -> Node:
+    tree = parse("\n" * (first - 1) + "\n".join(source.lines[first - 1 : last]))
+    return tree.children[0] if [child.type for child in tree.children] == ["function_definition"] else tree
+
+
+def rejected_line(piece: Node) -> int:
+    """The parser may blame a whole function, so look for the line without whose command it is content."""
+    blamed = piece
+    while inner := next((child for child in blamed.children if child.has_error), None):
+        blamed = inner
+    lines, first = text_of(piece).split("\n"), blamed.start_point[0] - piece.start_point[0]
+    for index in range(first, min(len(lines), first + _LINES_TRIED)):
+        emptied = _COMMAND.sub(r"\1 :\2", lines[index], 1)
+        if not parse("\n".join([*lines[:index], emptied, *lines[index + 1 :], ""])).has_error:
+            return line_of(piece) + index
+    return line_of(blamed)
+
+
+def _split(node: Node) -> Iterator[tuple[Node, str | None]]:
+    if node.type == "function_definition":
+        yield node, name_of(node)
+    elif any(find(node, "function_definition")):
+        for child in node.children:
+            yield from _split(child)
+    elif node.is_named or node.is_missing:
+        yield node, None
+
+
+def _function_spans(source: SourceFile) -> list[tuple[str, int, list[int]]]:
+    """By the layout: each function's name, its first line, and the lines that could be its last."""
+    spans: list[tuple[str, int, list[int]]] = []
+    margin = 0
+    for number, line in source.code:
+        indent = len(line) - len(line.lstrip())
+        name = None if re.match(r"\s*function \w+ *\(\w", line) else defined_on(line)  # that is awk's, in a string
+        if name and (not spans or spans[-1][2] or indent <= margin):
+            spans.append((name, number, [number] if line.partition(" #")[0].rstrip().endswith("}") else []))
+            margin = indent
+        elif spans and indent == margin and line.lstrip().startswith(("}", ")")):
+            spans[-1][2].append(number)
+    return spans

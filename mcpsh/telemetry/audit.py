@@ -1,0 +1,84 @@
+"""The audit log. A record reaches the kernel before its call runs, so no way of killing the server can lose it."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from mcpsh.base import jsontext, log, text
+from mcpsh.base.errors import McpshError
+from mcpsh.base.jsontext import Json
+from mcpsh.base.log import AppendedFile, Log
+from mcpsh.base.redactor import Redactor, without_tokens
+from mcpsh.calls.events import CallEnded, CallStarting, Event
+from mcpsh.calls.failures import Failed, Failure
+
+
+class Audit:
+    def __init__(self, file: Path, redactor: Redactor, log: Log) -> None:
+        self._file = AppendedFile(file)
+        self._redactor = redactor
+        self._log = log
+        self._may_be_torn = True  # by a full disk, or by the end of the last server
+
+    def open(self) -> None:
+        """Raises McpshError. Without this, the first record opens it."""
+        try:
+            self._file.descriptor()
+        except OSError as error:
+            fix = "Make its folder, or choose one that this user may write to."
+            raise McpshError(f"cannot open the audit log {self._file.path}: {error.strerror}", fix) from None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def before(self, call: CallStarting) -> None:
+        """Raises Failed, and then the call must not run."""
+        try:
+            self._write(self._line(_about(call) | {"outcome": "started", "id": call.id}))
+        except OSError as error:
+            message = f"{call.name} did not run, because the server cannot write its audit log. Tell the user."
+            raise Failed(Failure("not_configured", (message,), f"{self._file.path}: {error.strerror}")) from None
+
+    def after(self, event: Event) -> None:
+        if isinstance(event, CallEnded):
+            fields = _about(event.call) | {"outcome": event.outcome, "ms": event.ms, "id": event.call.id}
+            fields |= jsontext.present(job=event.job)
+        else:
+            fields = {"caller": event.caller, **event.origin._asdict(), "outcome": event.outcome}
+            fields |= jsontext.present(method=event.method, status=event.status, job=event.job, detail=event.detail)
+        try:
+            self._write(line := self._line(fields))
+        except OSError as error:
+            self._log.write(logging.ERROR, "cannot write the audit log", cause=error.strerror, record=line[:8000])
+
+    def _line(self, fields: Json) -> str:
+        record = {"time": log.timestamp(time.time())}
+        for name, value in fields.items():
+            if value is not None or name != "forwarded_for":
+                masked = self._redactor.mask_json(value)
+                record[name] = text.shorten(masked, 300) if isinstance(masked, str) else masked
+        return without_tokens(jsontext.compact_ascii(record))
+
+    def _write(self, line: str) -> None:
+        """In one write, so that runners and replicas can share the file."""
+        descriptor = self._file.descriptor()
+        data = memoryview(b"\n" * (self._may_be_torn and self._ends_in_mid_line()) + line.encode() + b"\n")
+        self._may_be_torn = True
+        while data:
+            data = data[os.write(descriptor, data) :]
+        self._may_be_torn = False
+
+    def _ends_in_mid_line(self) -> bool:
+        with suppress(OSError):
+            if self._file.path.is_file():
+                with open(self._file.path, "rb") as file:
+                    file.seek(-1, os.SEEK_END)
+                    return file.read(1) != b"\n"
+        return False
+
+
+def _about(call: CallStarting) -> Json:
+    caller = call.caller
+    return {"caller": caller.name, **caller.origin._asdict(), call.kind: call.name, "arguments": call.arguments}

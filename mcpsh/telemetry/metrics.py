@@ -1,0 +1,76 @@
+"""What /metrics shows. A label holds only words of ours or of a script's text, and never a caller's."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+import prometheus_client
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from mcpsh.calls.events import CallEnded, Event
+from mcpsh.calls.failures import OUTCOMES
+
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+IsNamed = Callable[[str, str], bool]  # takes a kind and a name
+
+
+class Metrics:
+    CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+    def __init__(self, is_served: IsNamed) -> None:
+        self._is_served = is_served
+        self._calls = prometheus_client.Counter(
+            "mcpsh_calls", "Calls that have ended.", ["kind", "tool", "outcome"], registry=None
+        )
+        self._durations = prometheus_client.Histogram(
+            "mcpsh_call_duration_seconds",
+            "With the wait in the queue.",
+            ["kind", "tool"],
+            registry=None,
+            buckets=_BUCKETS,
+        )
+        self._refusals = prometheus_client.Counter(
+            "mcpsh_refused_requests", "Requests that HTTP refused.", ["status"], registry=None
+        )
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, CallEnded):
+            call = event.call
+            name = call.name if self._is_served(call.kind, call.name) else ""
+            # `mcp_fail "$code"` may pass on an argument.
+            outcome = event.outcome if not event.is_failure or event.outcome in OUTCOMES else "other_failure"
+            self._calls.labels(call.kind, name, outcome).inc()
+            self._durations.labels(call.kind, name).observe(event.ms / 1000)
+        elif event.status:
+            self._refusals.labels(str(event.status)).inc()
+
+    def page(self, running: int, queued: int, jobs: Counter[str], is_shown: IsNamed) -> bytes:
+        of_jobs = GaugeMetricFamily("mcpsh_jobs", "Jobs that are not over, in the whole store.", labels=["state"])
+        for state, count in jobs.items():
+            of_jobs.add_metric([state], count)
+        families = [
+            *_less_hidden([*self._calls.collect(), *self._durations.collect(), *self._refusals.collect()], is_shown),
+            GaugeMetricFamily("mcpsh_calls_running", "Calls that have a slot.", running),
+            GaugeMetricFamily("mcpsh_calls_queued", "Calls that wait for one.", queued),
+            of_jobs,
+        ]
+        return prometheus_client.generate_latest(_Page(families))
+
+
+class _Page:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def _less_hidden(families: list[Metric], is_shown: IsNamed) -> Iterator[Metric]:
+    for family in families:
+        family.samples = [
+            sample
+            for sample in family.samples
+            if not sample.name.endswith("_created")
+            and (not sample.labels.get("tool") or is_shown(sample.labels["kind"], sample.labels["tool"]))
+        ]
+        yield family

@@ -1,0 +1,239 @@
+"""The /mcp endpoint, for both eras, and the routes beside it.
+
+/metrics, for Prometheus.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mcpsh.base.jsontext import Json
+from mcpsh.calls.caller import Caller
+from mcpsh.calls.events import RequestEnded
+from mcpsh.calls.failures import Failed
+from mcpsh.server.dispatcher import Dispatcher, Pending, unsupported_version
+from mcpsh.server.server import Server
+from mcpsh.transports.http_access import (
+    SESSION_HEADER,
+    VERSION_HEADER,
+    Access,
+    Refusal,
+    Shares,
+    check_batch,
+    check_mirrored,
+    mirrored_values,
+    origin_of,
+    read_body,
+)
+from mcpsh.transports.http_sessions import HttpSession, Running, Sessions, Stream, enforce_revocation, json_response
+from mcpsh.wire import jsonrpc, protocol
+from mcpsh.wire.jsonrpc import RpcError
+
+Respond = Callable[[Request, Caller], Awaitable[ASGIApp]]
+
+_LAST_WORDS_SECONDS = 3.0
+
+
+class _Guarded:
+    """A route for admitted callers. Starlette would take a plain function for one that cannot stream."""
+
+    def __init__(self, serve: Callable[[Respond, Request, Send], Awaitable[None]], respond: Respond) -> None:
+        self._serve = partial(serve, respond)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._serve(Request(scope, receive), send)
+
+
+class Endpoint:
+    def __init__(self, server: Server, tasks: TaskGroup) -> None:
+        self._server = server
+        self._settings = server.settings
+        self._access = Access(server)
+        self._tasks = tasks  # requests run here, as a handshake client's outlive their connections
+        self._sessions = Sessions(self._settings.max_sessions)
+        self._is_draining = False
+        self._shares = Shares(self._settings.caller_rate_limit)
+        self.running: dict[Stream, Running] = {}
+        if server.authority:
+            tasks.start_soon(enforce_revocation, server.authority, self._sessions, self.running.values())
+        elif any(script.spec.scopes for script in server.scripts):
+            server.log.write(logging.WARNING, "@scope keeps nobody out without --callers or --oauth-issuer")
+
+    def application(self) -> Starlette:
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=self._access.origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=[SESSION_HEADER, "WWW-Authenticate"],
+        )
+        mcp = _Guarded(self._serve, self._respond)
+        routes = [Route("/mcp", mcp), Route("/mcp/", mcp), Route("/healthz", self._health)]
+        routes += [Route(path, self._metadata) for path in self._access.challenges.metadata_paths]
+        if self._settings.metrics:
+            routes.append(Route("/metrics", _Guarded(self._serve, MetricsRoute(self._server).page), methods=["GET"]))
+        return Starlette(routes=routes, middleware=[cors] if self._access.origins else [])
+
+    def drain(self) -> None:
+        """End whatever only waits for a client. Calls run on."""
+        self._is_draining = True
+        self._sessions.end_input()
+        for running in self.running.values():
+            running.dispatcher.end_input()
+
+    async def finish_calls(
+        self, is_sending: Callable[[], bool] = lambda: False, is_hurried: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Give the calls in flight the drain time, then stop them."""
+        await until(lambda: is_hurried() or not (self.running or is_sending()), self._settings.drain)
+        self._server.stop()
+        await until(lambda: not (self.running or is_sending()), _LAST_WORDS_SECONDS)
+
+    async def _health(self, request: Request) -> Response:
+        return PlainTextResponse("draining\n", 503) if self._is_draining else PlainTextResponse("ok\n")
+
+    async def _metadata(self, request: Request) -> Response:
+        return JSONResponse(self._access.challenges.metadata())
+
+    async def _serve(self, respond: Respond, request: Request, send: Send) -> None:
+        """A refusal is always raised before anything has been sent."""
+        caller = None
+        try:
+            caller = await self._access.caller_of(request)
+            with self._shares.open_request(caller):
+                await (await respond(request, caller))(request.scope, request.receive, send)
+        except (Refusal, RpcError) as error:
+            refusal = error if isinstance(error, Refusal) else Refusal(400, error)
+            who, origin = caller and caller.name, origin_of(request)
+            self._server.report(RequestEnded(who, origin, "refused", status=refusal.status, detail=str(refusal.error)))
+            response = json_response(refusal.error.reply(), refusal.status, refusal.headers)
+            await response(request.scope, request.receive, send)
+        except ClientDisconnect:
+            return
+
+    async def _respond(self, request: Request, caller: Caller) -> ASGIApp:
+        await self._shares.wait_for_turn(caller)
+        if request.method == "POST":
+            body = await read_body(request)
+            self._access.check_still_admitted(caller)
+            return self._post(request, caller, jsonrpc.decode(body))
+        if request.method not in ("GET", "DELETE") or SESSION_HEADER not in request.headers:
+            raise Refusal(405, "Send messages with POST. GET and DELETE need a session.", {"Allow": "POST"})
+        session = self._session_of(request, caller)
+        if request.method == "GET" and self._is_draining:
+            raise Refusal(503, "The server is shutting down.", {"Connection": "close"})
+        if request.method == "GET":
+            self._shares.check_room(caller)
+            return session.listen(caller)
+        self._sessions.remove(session)
+        return Response()
+
+    def _post(self, request: Request, caller: Caller, message: Any) -> ASGIApp:
+        envelope = None if isinstance(message, list) else jsonrpc.read(message)
+        asked = envelope if isinstance(envelope, jsonrpc.Request) and envelope.id is not None else None
+        if asked or not envelope:  # an answer or a cancellation ends something, so it always gets through
+            self._shares.check_room(caller)
+        if not envelope:
+            check_batch(message)
+        try:
+            if asked and isinstance(version := asked.meta.get(protocol.VERSION_KEY), str):
+                check_mirrored(request.headers, [(VERSION_HEADER, version)])
+                if version == protocol.STATELESS.name:
+                    mirrored = mirrored_values(asked, partial(self._schema_of_tool, caller))
+                    check_mirrored(request.headers, mirrored)
+            elif asked and asked.method == "initialize":
+                return self._initialize(request, caller, message)
+            elif SESSION_HEADER in request.headers:
+                return self._dispatch(request, caller, message, self._session_of(request, caller))
+        except RpcError as error:
+            error.id = asked.id if asked else error.id
+            raise
+        return self._dispatch(request, caller, message, None)
+
+    def _schema_of_tool(self, caller: Caller, name: str) -> Json | None:
+        tool = self._server.registry.find("tool", name)
+        return tool.input.document if tool and caller.has(tool.scopes) else None
+
+    def _initialize(self, request: Request, caller: Caller, message: Any) -> Response:
+        session, stream = HttpSession(self._server, caller), Stream(True, request.headers.get("accept", "*/*"))
+        reply = session.dispatcher.accept(message, stream)
+        assert isinstance(reply, dict)
+        if "error" in reply:
+            return json_response(reply, 400)
+        self._sessions.add(session)
+        return stream.whole_response(reply, {SESSION_HEADER: session.id})
+
+    def _session_of(self, request: Request, caller: Caller) -> HttpSession:
+        version = request.headers.get(VERSION_HEADER)
+        if version and version not in protocol.HANDSHAKE:
+            raise unsupported_version(version)
+        return self._sessions.find(request.headers[SESSION_HEADER], caller)
+
+    def _dispatch(self, request: Request, caller: Caller, message: Any, session: HttpSession | None) -> ASGIApp:
+        dispatcher = session.dispatcher if session else Dispatcher(self._server, caller, lambda _: None)
+        stream = Stream(bool(session), request.headers.get("accept", "*/*"))
+        stream.challenge = self._access.challenges.for_more_scopes
+        reply = dispatcher.accept(message, stream, caller)
+        if not callable(reply):
+            return stream.whole_response(reply)
+        # A disconnect cancels in 2026-07-28 (basic/transports/streamable-http, "Cancellation"), but not before.
+        if not session:
+            stream.on_disconnect = dispatcher.cancel_all
+        if self._is_draining:
+            dispatcher.end_input()
+        self.running[stream] = Running(dispatcher, caller, bool(session))
+        self._tasks.start_soon(self._finish, reply, stream)
+        return stream
+
+    async def _finish(self, pending: Pending, stream: Stream) -> None:
+        reply = None
+        try:
+            reply = await pending()
+        finally:
+            del self.running[stream]
+            stream.finish(reply)
+
+
+async def until(condition: Callable[[], bool], seconds: float) -> None:
+    with anyio.move_on_after(seconds):
+        while not condition():
+            await anyio.sleep(0.02)
+
+
+_SEES_ALL = "mcpsh:metrics"  # so that a scraper needs no right to call anything
+
+
+class MetricsRoute:
+    def __init__(self, server: Server) -> None:
+        from mcpsh.telemetry.metrics import Metrics  # only --metrics pays for the import
+
+        self._server = server
+        self._metrics = Metrics(lambda kind, name: server.registry.scopes_of(kind, name) is not None)
+        server.observers.append(self._metrics.observe)
+
+    async def page(self, request: Request, caller: Caller) -> Response:
+        server, jobs = self._server, Counter[str]()
+
+        def is_shown(kind: str, name: str) -> bool:
+            scopes = server.registry.scopes_of(kind, name)
+            return caller.has([_SEES_ALL]) or (scopes is not None and caller.has(scopes))
+
+        if server.registry.background:
+            with suppress(Failed):  # a store that is down leaves a gap, and not a zero
+                jobs = await server.jobs.census()
+        limiter = server.host.limiter
+        page = self._metrics.page(limiter.running, limiter.queued, jobs, is_shown)
+        return Response(page, headers={"Content-Type": self._metrics.CONTENT_TYPE})

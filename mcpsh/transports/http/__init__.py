@@ -1,1 +1,0 @@
-"""Streamable HTTP. Only `serve --http` and `asgi_app` import this."""

@@ -1,0 +1,323 @@
+"""What a client is told of how to get in: the challenges of RFC 6750, and the metadata of RFC 9728.
+
+What a request must pass before its body is believed: Host, Origin, the token, and size and time limits.
+
+Checks that a stateless request's headers agree with its body, since proxies route by the headers alone.
+
+Divides among named callers what all of them need: the connections, and the host's own time.
+
+Which parts of a stateless request a client must repeat in HTTP headers.
+
+MCP 2026-07-28 basic/transports/streamable-http, "Request Metadata".
+"""
+
+import base64
+import hmac
+import ipaddress
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.requests import Request
+
+from mcpsh.auth import Authority, BadToken, CannotTell
+from mcpsh.base import jsontext, text
+from mcpsh.base.jsontext import MAX_MESSAGE_BYTES, Json
+from mcpsh.calls.caller import Caller, Grant, Origin
+from mcpsh.server.dispatcher import Reply
+from mcpsh.server.scoping import SCOPES_KEY
+from mcpsh.server.server import Server
+from mcpsh.wire import jsonrpc
+from mcpsh.wire.jsonrpc import HEADER_MISMATCH, INVALID_REQUEST, RpcError
+from mcpsh.wire.protocol import STATELESS, VERSION_KEY
+
+_WELL_KNOWN = "/.well-known/oauth-protected-resource"
+
+
+class Challenges:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._resource = server.settings.resource
+        parts = urlsplit(self._resource or "")
+        own_path = _WELL_KNOWN + parts.path.rstrip("/")
+        self.metadata_paths = {own_path, _WELL_KNOWN} if self._resource else set()
+        self._metadata_url = f"{parts.scheme}://{parts.netloc}{own_path}" if self._resource else None
+
+    def metadata(self) -> Json:
+        return jsontext.present(
+            resource=self._resource,
+            authorization_servers=[self._server.settings.oauth_issuer],
+            scopes_supported=self._least_scopes() or None,
+            bearer_methods_supported=["header"],
+            resource_name=self._server.registry.title or self._server.registry.name,
+        )
+
+    def for_a_token(self, had_one: bool) -> dict[str, str]:
+        if not self._resource:
+            return self._header()
+        return self._header(error="invalid_token" if had_one else None, scope=" ".join(self._least_scopes()))
+
+    def for_more_scopes(self, reply: Reply) -> dict[str, str] | None:
+        """If that is what the reply asks for. It names all that the request needs, so that one step-up is enough."""
+        data = reply.get("error", {}).get("data") if self._resource and isinstance(reply, dict) else None
+        needed = data and data.get(SCOPES_KEY)
+        return self._header(error="insufficient_scope", scope=" ".join(needed)) if needed else None
+
+    def _least_scopes(self) -> list[str]:
+        """Those without which nothing can be used. A client asks for all that is listed, so the rest are not."""
+        lists = self._server.registry.lists.values()
+        needs = [set(entry.scopes) for entries in lists for entry in entries.values()]
+        return sorted(set.intersection(*needs)) if needs else []
+
+    def _header(self, **parameters: str | None) -> dict[str, str]:
+        parameters["resource_metadata"] = self._metadata_url
+        said = ", ".join(f'{name}="{value}"' for name, value in parameters.items() if value)
+        return {"WWW-Authenticate": f"Bearer {said}".rstrip()}
+
+
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+_LONGEST_TOKEN = 16_384
+_LONGEST_FORWARDING = 200
+_STALL_SECONDS = 5.0
+_BODY_SECONDS = 60.0
+
+
+class Refusal(Exception):
+    """An HTTP error status, with a JSON-RPC error as its body."""
+
+    def __init__(self, status: int, why: str | RpcError, headers: dict[str, str] | None = None) -> None:
+        super().__init__(why)
+        self.status = status
+        self.error = RpcError(INVALID_REQUEST, why) if isinstance(why, str) else why
+        self.headers = headers or {}
+
+
+def _host_name(url: str) -> str | None:
+    try:
+        return None if "@" in url else urlsplit(url).hostname
+    except ValueError:
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+class Access:
+    def __init__(self, server: Server) -> None:
+        settings = server.settings
+        self._owner = server.owner
+        self._token = server.token
+        self._authority = server.authority
+        self.challenges = Challenges(server)
+        self._needs_loopback = not (server.token or server.authority or settings.no_auth)
+        own = [settings.http[0].lower() if settings.http else None, _host_name(settings.resource or "")]
+        self._hosts = {*_LOOPBACK_NAMES, *own, *(_host_name(f"//{name}") for name in settings.allow_host)}
+        self._hosts -= {"0.0.0.0", "::", None}
+        self.origins = [origin.lower().rstrip("/") for origin in settings.allow_origin]
+
+    async def caller_of(self, request: Request) -> Caller:
+        """Raises Refusal."""
+        self._check_host_and_origin(request)
+        # An ASGI server chose the address, so only a request shows it. A Unix socket has no port.
+        host, port = request.scope.get("server") or ("", None)
+        if self._needs_loopback and port is not None and not is_loopback(host):
+            raise Refusal(403, "With no token, only loopback is served. The operator can set one, or no_auth.")
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        if self._token and not hmac.compare_digest(token.encode("latin-1"), os.fsencode(self._token)):
+            raise self._no_entry("is missing or wrong", had_one=bool(token))
+        grant = await self._grant_of(self._authority, token) if self._authority else None
+        return self._owner._replace(grant=grant, origin=origin_of(request))
+
+    def has_withdrawn(self, caller: Caller) -> bool:
+        return bool(self._authority and caller.grant and self._authority.has_withdrawn(caller.grant))
+
+    def check_still_admitted(self, caller: Caller) -> None:
+        """A body may take a minute to arrive."""
+        if self.has_withdrawn(caller):
+            raise self._no_entry("has been withdrawn")
+
+    async def _grant_of(self, authority: Authority, token: str) -> Grant:
+        if not token:
+            raise self._no_entry("is missing", had_one=False)
+        if len(token) > _LONGEST_TOKEN:
+            raise self._no_entry(f"is over {_LONGEST_TOKEN} characters")
+        try:
+            return await authority.grant_of(token)
+        except BadToken as error:
+            raise self._no_entry(str(error)) from None
+        except CannotTell:
+            message = "The token cannot be checked, as its issuer is out of reach. Retry shortly."
+            raise Refusal(503, message, {"Retry-After": "5"}) from None
+
+    def _no_entry(self, fault: str, had_one: bool = True) -> Refusal:
+        message = f"The token {fault}. Send it as `Authorization: Bearer TOKEN`."
+        return Refusal(401, message, self.challenges.for_a_token(had_one))
+
+    def _check_host_and_origin(self, request: Request) -> None:
+        """A web page can reach a loopback port through DNS rebinding, but it cannot choose these two.
+
+        MCP basic/transports/streamable-http, "Security & Endpoint".
+        """
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if "*" not in self._hosts and _host_name(f"//{host}") not in self._hosts:
+            message = f"The Host {text.quoted(host)} is not allowed. The operator can add it with --allow-host."
+            raise Refusal(403, message)
+        if origin is None or _host_name(origin) in _LOOPBACK_NAMES:
+            return
+        if not {"*", origin.lower()}.intersection(self.origins):
+            message = f"The Origin {text.quoted(origin)} is not allowed. The operator can add it with --allow-origin."
+            raise Refusal(403, message)
+
+
+def origin_of(request: Request) -> Origin:
+    """A proxy adds its word after the client's, in the same header or in another. So the end is what is kept."""
+    forwarded_for = ", ".join(request.headers.getlist("x-forwarded-for"))[-_LONGEST_FORWARDING:]
+    return Origin(request.client and request.client.host, forwarded_for or None)
+
+
+async def read_body(request: Request) -> bytes:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal(415, "Send the message with `Content-Type: application/json`.")
+    if int(request.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
+        raise Refusal(413, jsonrpc.too_large(b"", b""))
+    body = bytearray()
+    latest = anyio.current_time() + _BODY_SECONDS
+    with anyio.move_on_after(_STALL_SECONDS) as patience:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_MESSAGE_BYTES:
+                raise Refusal(413, jsonrpc.too_large(bytes(body[: jsonrpc.EDGE_BYTES]), b""))
+            patience.deadline = min(latest, anyio.current_time() + _STALL_SECONDS)
+        return bytes(body)
+    raise Refusal(408, "The request's body did not arrive in time.", {"Connection": "close"})
+
+
+VERSION_HEADER = "MCP-Protocol-Version"
+SESSION_HEADER = "Mcp-Session-Id"
+
+
+def check_mirrored(headers: Headers, expected: Iterable[tuple[str, Any]]) -> None:
+    for name, value in expected:
+        sent = headers.getlist(name)
+        if not sent and value is not None:
+            raise RpcError(HEADER_MISMATCH, f"Header mismatch: {name} is missing. Send it as {text.quoted(value)}.")
+        if sent and (len(sent) > 1 or not _agrees(_decoded(name, sent[0].strip(" \t")), value)):
+            said = f"{name} is {text.quoted(', '.join(sent))}, but the body has {text.quoted(value)}"
+            raise RpcError(HEADER_MISMATCH, f"Header mismatch: {said}.")
+
+
+def check_batch(messages: list[Any]) -> None:
+    """Inside a session's batch, a stateless request would escape these checks, and its stream its token's expiry."""
+    requests = (jsonrpc.Request(None, "", each.get("params")) for each in messages if isinstance(each, dict))
+    if any(request.meta.get(VERSION_KEY) == STATELESS.name for request in requests):
+        raise RpcError(INVALID_REQUEST, f"Invalid request: {STATELESS.name} has no batches. Send each request alone.")
+
+
+def _decoded(name: str, header: str) -> str | None:
+    if not re.fullmatch(r"[\t -~]*", header):
+        return None
+    wrapped = re.fullmatch(r"=\?base64\?(.*)\?=", header) if name not in (VERSION_HEADER, "Mcp-Method") else None
+    try:
+        return base64.b64decode(wrapped[1], validate=True).decode() if wrapped else header
+    except ValueError:
+        return None
+
+
+def _agrees(header: str | None, value: Any) -> bool:
+    if header is None or value is None or isinstance(value, str):
+        return header is not None and header == value
+    try:
+        parsed = jsontext.parse(header)  # so that 42.0 equals 42
+    except ValueError:
+        return False
+    return bool(parsed == value) and isinstance(parsed, bool) == isinstance(value, bool)
+
+
+_MOST_OPEN = 256
+_MOST_OPEN_UNPACED = 4
+_PACE = 100.0  # requests a second, which leaves the event loop idle most of the time
+_COMPANY_SECONDS = 60.0
+
+
+@dataclass
+class _Share:
+    open: int = 0
+    next_turn: float = -math.inf
+    line: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
+
+
+class Shares:
+    """Slots alone are not enough: a flood of quick calls fills the event loop, on which every request waits."""
+
+    def __init__(self, caller_rate: float | None) -> None:
+        self._gap = 1 / max(_PACE, caller_rate or 0)
+        self._shares: dict[str, _Share] = {}
+        self._latest_name, self._latest_at = "", -math.inf
+        self._company_at = -math.inf  # the last request of anyone but the latest caller
+
+    @contextmanager
+    def open_request(self, caller: Caller) -> Iterator[None]:
+        share = self._shares.get(caller.name) or self._shares.setdefault(caller.name, _Share())
+        share.open += 1
+        try:
+            yield
+        finally:
+            share.open -= 1
+            if not share.open:
+                del self._shares[caller.name]
+
+    def check_room(self, caller: Caller) -> None:
+        if caller.grant and self._shares[caller.name].open > _MOST_OPEN:
+            message = f"You have {_MOST_OPEN} requests open. Wait for one to end."
+            raise Refusal(429, message, {"Retry-After": "1", "Connection": "close"})
+
+    async def wait_for_turn(self, caller: Caller) -> None:
+        """Paces a busy caller while others use the server. The order is kept, so no cancellation overtakes its call."""
+        if caller.name != self._latest_name:
+            self._latest_name, self._company_at = caller.name, self._latest_at
+        self._latest_at = time.monotonic()
+        share = self._shares[caller.name]
+        if not caller.grant or share.open > _MOST_OPEN:  # the latter must not hold a connection to be refused
+            return
+        async with share.line:
+            if share.open > _MOST_OPEN_UNPACED and time.monotonic() - self._company_at < _COMPANY_SECONDS:
+                await anyio.sleep(max(0, share.next_turn - time.monotonic()))
+                share.next_turn = time.monotonic() + self._gap
+
+
+_NAME_FIELDS = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_NAME_FIELDS |= dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), "taskId")
+
+
+def mirrored_values(
+    request: jsonrpc.Request, schema_of_tool: Callable[[str], Json | None]
+) -> Iterator[tuple[str, Any]]:
+    """Each header's name, and the value that it must carry. None means that it must be absent."""
+    yield "Mcp-Method", request.method
+    name = request.params.get(_NAME_FIELDS.get(request.method))
+    if isinstance(name, str):
+        yield "Mcp-Name", name
+        if request.method == "tools/call":
+            yield from _marked(schema_of_tool(name), request.params.get("arguments"))
+
+
+def _marked(schema: Any, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(schema, dict):
+        if "x-mcp-header" in schema:
+            yield f"Mcp-Param-{schema['x-mcp-header']}", value
+        for name, part in schema.get("properties", {}).items():
+            yield from _marked(part, value.get(name) if isinstance(value, dict) else None)

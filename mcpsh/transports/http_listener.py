@@ -1,0 +1,151 @@
+"""Listens, bounds connections, and drains.
+
+It uses uvicorn's HTTP protocol without its main loop, which wakes ten times a second, never times out
+a connection that sends nothing, and at shutdown drops connections whose request is still on its way. That class is no
+public API, so pyproject.toml bounds uvicorn's version.
+"""
+
+import asyncio
+import errno
+import logging
+import resource
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
+
+from mcpsh.base.errors import McpshError
+from mcpsh.config.settings import Settings
+from mcpsh.server.server import Server
+from mcpsh.transports.http import Endpoint, until
+from mcpsh.transports.http_access import is_loopback
+
+_IDLE_SECONDS = 10.0  # to send a whole request head
+_STALL_SECONDS = 60.0  # to take some of a response. A slow reader's own buffers hide its progress for long
+_UNSENT_BYTES = 32768
+_LATE_REQUEST_SECONDS = 0.5  # for a connection that was open when the drain began
+_DESCRIPTORS_FOR_CALLS = 170
+_MOST_CONNECTIONS = 2048
+
+
+def listen(settings: Settings, has_token: bool) -> socket.socket:
+    assert settings.http
+    address = "{}:{}".format(*settings.http)
+    try:
+        found = socket.getaddrinfo(*settings.http, type=socket.SOCK_STREAM)
+        family, _, _, _, where = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if not (is_loopback(str(where[0])) or has_token or settings.has_named_callers or settings.no_auth):
+            raise McpshError(
+                f"refusing to serve on {address} with no token: whoever can reach it could run the tools",
+                "Set MCPSH_TOKEN, --token-file or --callers. If something else guards the port, pass --no-auth.",
+            )
+        return socket.create_server(where, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        in_use = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+        cause = "the port is already in use" if in_use else error
+        raise McpshError(f"cannot listen on {address}: {cause}", "Choose another address with --http.") from None
+
+
+class _Connection(H11Protocol):
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        connection = transport.get_extra_info("socket")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(AttributeError, OSError):  # megabytes queued in the kernel would hide a slow reader's progress
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        self._set_timer(_IDLE_SECONDS, self._close_if_idle)
+        spare = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_FOR_CALLS
+        if len(self.connections) > min(max(spare, 16), _MOST_CONNECTIONS):
+            transport.write(b"HTTP/1.1 503 Too Many Connections\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n")
+            transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._cancel_timer()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if not self.flow.write_paused:
+            self._set_timer(_IDLE_SECONDS, self._close_if_idle)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._drop_if_stalled(None)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._set_timer(_IDLE_SECONDS, self._close_if_idle)
+
+    def _drop_if_stalled(self, unsent_before: int | None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._set_timer(_STALL_SECONDS, lambda: self._drop_if_stalled(unsent))
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.abort()
+
+    def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
+        self._cancel_timer()
+        self._timer = self.loop.call_later(seconds, action)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+
+async def serve(server: Server, listener: socket.socket, stop: anyio.Event, hurry: anyio.Event) -> None:
+    """After `stop`, calls in flight get the drain time to finish, or until `hurry`."""
+    loop, state = asyncio.get_running_loop(), ServerState()
+    async with anyio.create_task_group() as requests:
+        endpoint = Endpoint(server, requests)
+        config = uvicorn.Config(
+            endpoint.application(), http="h11", ws="none", lifespan="off", log_config=None, access_log=False,
+            proxy_headers=False, timeout_keep_alive=int(_IDLE_SECONDS),
+        )  # fmt: skip
+
+        def connect() -> _Connection:
+            return _Connection(config, state, {})
+
+        config.load()
+        accepting = await loop.create_server(connect, sock=listener.dup(), backlog=1024)
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}/mcp" if ":" in host else f"http://{host}:{port}/mcp"
+        server.log.write(logging.INFO, "listening", url=url, auth=_way_in(server))
+        await stop.wait()
+
+        server.log.write(logging.INFO, "draining", requests=len(endpoint.running))
+        loop.remove_reader(accepting.sockets[0].fileno())
+        await anyio.sleep(0.01)  # connections that asyncio has just accepted still need their server
+        accepting.close()
+        for late in _close_listener(listener):
+            await loop.connect_accepted_socket(connect, late)
+        endpoint.drain()
+        await until(lambda: not state.connections, _LATE_REQUEST_SECONDS)
+        for connection in list(state.connections):
+            connection.shutdown()
+        await endpoint.finish_calls(lambda: bool(state.connections), hurry.is_set)
+        requests.cancel_scope.cancel()
+
+
+def _way_in(server: Server) -> str:
+    ways = {"token": server.token, "callers": server.settings.callers, "oauth": server.settings.oauth_issuer}
+    return next((name for name, setting in ways.items() if setting), "none")
+
+
+def _close_listener(listener: socket.socket) -> list[socket.socket]:
+    """Closing would reset the connections that the kernel has already accepted, so take those first."""
+    waiting = []
+    with listener, suppress(OSError):
+        listener.setblocking(False)
+        while True:
+            waiting.append(listener.accept()[0])
+    return waiting
