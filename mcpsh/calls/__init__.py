@@ -1,1 +1,1 @@
-"""One call: admit, validate, run and classify. Also the helpers' host side, and asking."""
+"""One call, from its arguments to its result. `call.py` has the whole path."""

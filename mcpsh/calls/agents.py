@@ -1,8 +1,7 @@
-"""The clients that pass results to a model, known by the name in their `clientInfo`.
+"""The clients that pass results to a model, and the arguments that they add of their own accord.
 
-A name that programs send too, such as an MCP SDK's default, does not belong here. Paths and issues are on GitHub.
-
-Drops the arguments that a client has added of its own accord.
+They are known by the name in their `clientInfo`. A name that programs send too, such as an MCP SDK's default, does
+not belong here. The paths and issues in the comments are on GitHub.
 """
 
 from collections.abc import Collection
@@ -66,6 +65,9 @@ _INDIRECT = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "depen
 
 
 def without_added(arguments: Json, schema: Json, ignored: Collection[str]) -> Json:
+    """Return the arguments less those that a client added, and those `ignored`, unless the tool declares them."""
+    if not ignored and ADDED_ARGUMENTS.isdisjoint(arguments):
+        return arguments
     added = {name for name in arguments if name in ADDED_ARGUMENTS}
     refuses_others = schema.get("additionalProperties", schema.get("unevaluatedProperties")) is False
     if added <= _PLAIN_WORDS and not refuses_others:

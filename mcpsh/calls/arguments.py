@@ -1,13 +1,15 @@
 """Turns what a client sent into what a function gets: repaired, validated, and bound to variables."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import Json
+from mcpsh.base.waiting import in_thread
 from mcpsh.calls.failures import Failed, Failure, not_configured
+from mcpsh.loading.script import Tool
 from mcpsh.schema.messages import Fault, faults_of, wrong_value
 from mcpsh.schema.params import Param, root_variable, untyped
 from mcpsh.schema.repair import repair
@@ -15,83 +17,59 @@ from mcpsh.script.specs import ANY_OBJECT, ToolSpec
 
 _MOST_FAULTS_SHOWN = 50
 _QUICK_VALUES = 200
+_LONGEST_PATH = 4096
 
 
-class Bound(NamedTuple):
+class Arguments(NamedTuple):
+    """The valid arguments of a call, in the three forms that are needed."""
+
     values: Json
-    argument: str  # $1
+    as_json: str  # $1
     variables: dict[str, str | list[str]]
 
 
-class Roots(NamedTuple):
-    """What a `root=` is relative to."""
-
-    cwd: Path
-    settings: Mapping[str, str]
-
-    def resolve(self, root: str) -> Path | None:
-        variable, rest = root_variable(root)
-        start = self.settings.get(variable) if variable else ""
-        if start is None or (variable and not start):
-            return None
-        return Path(os.path.realpath(self.cwd / os.path.expanduser(start + rest)))
+async def validate(tool: Tool, given: Json) -> Arguments:
+    """Return a call's arguments, checked in a thread if that could be slow. Raises Failed."""
+    if tool.spec.input.has_patterns or not _is_small(given):
+        return await in_thread(bind, tool.spec, given, tool.script.cwd, tool.settings)
+    return bind(tool.spec, given, tool.script.cwd, tool.settings)
 
 
-def is_quick_to_check(entry: ToolSpec, arguments: Json) -> bool:
-    """Whether `bind` is sure to take so little time that it can run on the event loop."""
-    if entry.input.has_patterns:
-        return False
-    budget = _QUICK_VALUES
-    values: list[Any] = [arguments]
-    for value in values:  # which grows as it goes
-        if isinstance(value, dict | list):
-            budget -= len(value)
-            if budget >= 0:
-                values += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, str):
-            budget -= len(value) // 256  # it may be JSON in a string
-    return budget >= 0
-
-
-def bind(entry: ToolSpec, arguments: Json, roots: Callable[[], Roots]) -> Bound:
-    """Raises Failed, naming every fault at once."""
-    document = entry.input.document
-    values, faults = arguments, []
-    if document is not ANY_OBJECT:
-        values = repair(arguments, document, document)
-        faults = faults_of(entry.input.errors(values))
-    rejected = {fault.path[0] for fault in faults if fault.path}
-    for param in entry.params:
+def bind(tool: ToolSpec, given: Json, cwd: Path = Path(), settings: Mapping[str, str] = {}) -> Arguments:
+    """Return the arguments, or raise Failed with every fault at once. A `root=` may use `cwd` and `settings`."""
+    schema = tool.input
+    faults: list[Fault] = []
+    if schema.written is ANY_OBJECT or schema.surely_accepts(given):
+        values = dict(given)
+    else:
+        values = repair(given, schema.document, schema.document)
+        faults = faults_of(schema.errors(values))
+    rejected = {fault.path[0] for fault in faults if fault.path} if faults else ()
+    for param in tool.params:
         if param.name not in values and "default" in param.schema:
             values[param.name] = param.schema["default"]
         if param.name in values and param.name not in rejected:
-            values[param.name] = _checked(param, values[param.name], entry.name, roots, faults)
+            root = _resolve_root(tool.name, param.root, cwd, settings) if param.root else None
+            values[param.name] = _checked(values[param.name], [param.name], param.kind, root, faults)
     as_json = jsontext.compact(values)
     if not is_unicode(as_json):
         broken = (name for name, value in values.items() if not is_unicode(name + jsontext.compact(value)))
         faults += [wrong_value([name], values[name], "text with no lone surrogate") for name in broken]
     if faults:
-        raise Failed(_invalid_input(entry, faults))
-    variables = {param.name: as_variable(param, values.get(param.name)) for param in entry.params}
-    if flagged := [param for param in entry.params if param.flag]:
-        variables["MCP_ARGV"] = [word for param in flagged for word in _as_options(param, values.get(param.name))]
-    return Bound(values, as_json, variables)
-
-
-def _as_options(param: Param, value: Any) -> Iterator[str]:
-    assert param.flag
-    for item in value or () if param.is_array else [value]:
-        if item is True:
-            yield param.flag
-        elif item is not None and item is not False:
-            yield from [param.flag + as_word(item)] if param.flag.endswith("=") else [param.flag, as_word(item)]
-
-
-def as_variable(param: Param, value: Any) -> str | list[str]:
-    return [as_word(item) for item in value or ()] if param.is_array else as_word(value)
+        raise Failed(_invalid_input(tool, faults))
+    variables: dict[str, str | list[str]] = {}
+    options: list[str] = []
+    for param in tool.params:
+        value = values.get(param.name)
+        variables[param.name] = list(map(as_word, value or ())) if param.is_array else as_word(value)
+        if param.flag:
+            options += _as_options(param, param.flag, value)
+            variables["MCP_ARGV"] = options
+    return Arguments(values, as_json, variables)
 
 
 def as_word(value: Any) -> str:
+    """Return a value as a bash variable holds it."""
     return "" if value is None else untyped(value)
 
 
@@ -103,37 +81,62 @@ def is_unicode(words: str) -> bool:
     return True
 
 
-def _checked(param: Param, value: Any, tool: str, roots: Callable[[], Roots], faults: list[Fault]) -> Any:
-    """Apply the rules that JSON Schema cannot state."""
-    root = roots().resolve(param.root) if param.root else None
-    if param.root and not root:
-        raise Failed(not_configured(tool, [f"the setting in root={param.root}"]))
-
-    def check(item: Any, path: Sequence[str | int]) -> Any:
-        if not isinstance(item, str) or not is_unicode(item):
-            return item
-        if broken := next(broken_rules(param.kind, item), None):
-            faults.append(wrong_value(path, item, broken))
-        elif root and (resolved := _under(root, item)):
-            return resolved
-        elif root:
-            faults.append(wrong_value(path, item, "a path inside the served folder, relative to it"))
-        return item
-
-    if isinstance(value, list):
-        return [check(item, [param.name, index]) for index, item in enumerate(value)]
-    return check(value, [param.name])
-
-
-def broken_rules(kind: str, word: str) -> Iterator[str]:
+def broken_rule(kind: str, word: str) -> str | None:
+    """Return what a word of this parameter type should have been, if it breaks a rule that JSON Schema cannot state."""
     if "\0" in word:
-        yield "text with no NUL character"
+        return "text with no NUL character"
     if kind == "operand" and word.startswith("-"):
-        yield 'a string that does not begin with "-"'
+        return 'a string that does not begin with "-"'
+    return None
+
+
+def _is_small(given: Json) -> bool:
+    """Return whether the arguments are sure to be checked so quickly that it can be done on the event loop."""
+    budget = _QUICK_VALUES
+    values: list[Any] = [given]
+    for value in values:  # which grows as it goes
+        if isinstance(value, str):
+            budget -= len(value) // 256  # it may be JSON in a string
+        elif isinstance(value, (dict, list)):
+            budget -= len(value)
+            if budget >= 0:
+                values += value.values() if isinstance(value, dict) else value
+    return budget >= 0
+
+
+def _as_options(param: Param, flag: str, value: Any) -> Iterator[str]:
+    for item in value or () if param.is_array else [value]:
+        if item is True:
+            yield flag
+        elif item is not None and item is not False:
+            yield from [flag + as_word(item)] if flag.endswith("=") else [flag, as_word(item)]
+
+
+def _checked(value: Any, path: Sequence[str | int], kind: str, root: Path | None, faults: list[Fault]) -> Any:
+    """Return a value with any path in it resolved, and add the rules that it breaks to `faults`."""
+    if isinstance(value, list):
+        return [_checked(item, [*path, index], kind, root, faults) for index, item in enumerate(value)]
+    if not isinstance(value, str) or not is_unicode(value):
+        return value
+    if expected := broken_rule(kind, value):
+        faults.append(wrong_value(path, value, expected))
+    elif root and (resolved := _under(root, value)):
+        return resolved
+    elif root:
+        faults.append(wrong_value(path, value, "a path inside the served folder, relative to it"))
+    return value
+
+
+def _resolve_root(tool: str, root: str, cwd: Path, settings: Mapping[str, str]) -> Path:
+    variable, rest = root_variable(root)
+    if variable and not settings.get(variable):
+        raise Failed(not_configured(tool, [f"the setting in root={root}"]))
+    return Path(os.path.realpath(cwd / os.path.expanduser((settings[variable] if variable else "") + rest)))
 
 
 def _under(root: Path, path: str) -> str | None:
-    if len(path) > 4096:
+    """Return the real path of `path`, or None if that is not inside `root`."""
+    if len(path) > _LONGEST_PATH:
         return None
     resolved = os.path.realpath(root / path)
     # At a symlink loop realpath gives up and only tidies the rest, which may leave a link unresolved.
@@ -141,12 +144,12 @@ def _under(root: Path, path: str) -> str | None:
     return resolved if is_resolved and Path(resolved).is_relative_to(root) else None
 
 
-def _invalid_input(entry: ToolSpec, faults: list[Fault]) -> Failure:
+def _invalid_input(tool: ToolSpec, faults: list[Fault]) -> Failure:
     said = " ".join(map(str, faults[:_MOST_FAULTS_SHOWN]))
-    properties = entry.input.document.get("properties", {})
+    properties = tool.input.document.get("properties", {})
     names = [str(fault.path[0]) for fault in faults[:_MOST_FAULTS_SHOWN] if fault.path]
     meant = filter(None, (name if name in properties else text.nearest(name, properties) for name in names))
     expected = {name: properties[name] for name in meant}
-    message = f"Invalid input: {entry.name}. {said} Correct this and call {entry.name} again."
+    message = f"Invalid input: {tool.name}. {said} Correct this and call {tool.name} again."
     detail = "rejected: " + ", ".join(expected) if expected else None
     return Failure("invalid_input", (message,), detail, expected=expected)

@@ -1,17 +1,22 @@
-"""Who is calling, as the transport established it, and what they may use."""
+"""Who is calling and what they may use, and the records that say what became of their requests."""
 
+import logging
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from mcpsh.base import text
+from mcpsh.base.jsontext import Json
+from mcpsh.base.log import Log
 from mcpsh.config.kinds import OWNER
 from mcpsh.script.specs import ToolSpec
 
-REQUEST_VARIABLES = {"MCP_CALLER", "MCP_CALLER_SCOPES", "TRACEPARENT", "TRACESTATE"}  # what a tool is told
+_LOGGED_STDERR = 8000
+_LOGGED_STATUSES = (401, 403, 429, 503)  # clients meet the others in their ordinary course
 
 
 class Origin(NamedTuple):
-    """Where a request came from. Only the address is more than its own word."""
+    """Where a request came from. Only the address can be trusted; the rest is the client's own word."""
 
     address: str | None = None
     forwarded_for: str | None = None
@@ -19,16 +24,18 @@ class Origin(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """What a token stands for."""
+    """The name and the scopes that a token stands for."""
 
     name: str
     scopes: frozenset[str]
     digest: str = ""  # of the token
     expires: float | None = None
-    steps_up: bool = False  # its client can get more scopes, so it is shown what needs them
+    steps_up: bool = False  # whether its client can get more scopes, and so is shown the tools that need them
 
 
 class Caller(NamedTuple):
+    """The sender of a request, as the transport established it, with the operator's limits on what anyone may use."""
+
     grant: Grant | None = None  # the server's owner needs none, and has every scope
     origin: Origin = Origin()
     read_only: bool = False
@@ -38,7 +45,7 @@ class Caller(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Sessions, `requestState`, jobs and paged output belong to it."""
+        """The name to which sessions, `requestState`, jobs and paged output belong."""
         return self.grant.name if self.grant else OWNER
 
     @property
@@ -48,23 +55,75 @@ class Caller(NamedTuple):
     def has(self, scopes: Iterable[str]) -> bool:
         return not self.grant or self.grant.scopes.issuperset(scopes)
 
-    def is_shown(self, entry: ToolSpec) -> bool:
-        return not self.refusal(entry) and (self.has(entry.scopes) or self.steps_up)
+    def is_shown(self, tool: ToolSpec) -> bool:
+        return not self.refusal(tool) and (self.has(tool.scopes) or self.steps_up)
 
-    def refusal(self, entry: ToolSpec) -> str | None:
-        """Why the operator lets nobody use it."""
-        if entry.kind != "tool":
+    def refusal(self, tool: ToolSpec) -> str | None:
+        """Return why the operator lets nobody use a tool, or None if it may be used."""
+        if tool.kind != "tool":
             return None
-        if self.read_only and not entry.is_read_only:
+        if self.read_only and not tool.is_read_only:
             return "this server is running read-only"
-        if matches(entry, self.disable) or (self.enable and not matches(entry, self.enable)):
+        if (self.disable and matches(tool, self.disable)) or (self.enable and not matches(tool, self.enable)):
             return "the server's operator has disabled it"
         return None
 
 
 def matches(tool: ToolSpec, globs: Iterable[str]) -> bool:
-    """By the tool's name. A pattern that starts with tool_ plainly means the function's, too."""
+    """Return whether a glob matches the tool's name. One that starts with tool_ may match its function's, too."""
     return any(
         fnmatchcase(tool.name, glob) or (glob.startswith("tool_") and fnmatchcase(tool.function, glob))
         for glob in globs
     )
+
+
+class CallRecord(NamedTuple):
+    """What became of one call, for the log, the audit log and the metrics. Nothing in it is masked yet."""
+
+    id: str
+    caller: Caller
+    kind: str  # tool, prompt, resource or completion
+    name: str
+    arguments: Json
+    outcome: str  # ok, input_required, accepted (as a job), cancelled, or a failure's code
+    is_failure: bool
+    level: int
+    ms: float
+    status: int | None
+    detail: str | None  # for the operator
+    stderr: str
+    job: str | None
+
+    def write_to(self, log: Log) -> None:
+        fields: Json = {self.kind: text.shorten(self.name, 200), "outcome": self.outcome, "ms": self.ms, "id": self.id}
+        if self.caller.grant:
+            fields["caller"] = self.caller.name
+        if self.is_failure or self.job or self.detail:
+            fields["status"] = self.status if self.is_failure else None
+            fields["detail"] = f"as the job {self.job}" if self.job else self.detail
+            fields["stderr"] = self.stderr[-_LOGGED_STDERR:] or None if self.is_failure else None
+        log.write(self.level, "call", {"arguments": self.arguments, "stderr": self.stderr or None}, **fields)
+
+
+class RequestRecord(NamedTuple):
+    """What became of a request that is no call, if it was refused or changed a job."""
+
+    caller: str | None  # None if it was not recognised
+    origin: Origin
+    outcome: str
+    method: str | None = None
+    status: int | None = None  # of HTTP
+    detail: str | None = None
+    job: str | None = None
+
+    def write_to(self, log: Log) -> None:
+        log.write(
+            logging.INFO if self.status in _LOGGED_STATUSES else logging.DEBUG,
+            "request",
+            method=self.method,
+            outcome=self.outcome,
+            status=self.status,
+            caller=self.caller,
+            address=self.origin.address,
+            detail=self.detail,
+        )

@@ -1,100 +1,118 @@
-"""What a call needs from the layers above it: its server, its script and its client."""
+"""`CallContext`, the one object that describes a request, and the `Services` that all requests share."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
-from mcpsh.calls.caller import Caller
-from mcpsh.calls.elicitation import Question
-from mcpsh.calls.events import CallStarting, Event
+from mcpsh.calls.caller import Caller, CallRecord, RequestRecord
+from mcpsh.calls.elicitation import Elicitation, Question
 from mcpsh.calls.limiter import Limiter
-from mcpsh.calls.loaded import LoadedScript
-from mcpsh.calls.paging import Output, Spool
+from mcpsh.calls.paging import Spool, SpooledOutput
+from mcpsh.config.settings import Settings
+from mcpsh.loading.mount import Mount
+from mcpsh.loading.script import Tool
+from mcpsh.script.registry import Registry
+from mcpsh.script.specs import ToolSpec
 from mcpsh.wire.protocol import LOG_LEVELS
 
 
-class Host(NamedTuple):
-    """What all the calls of one server share."""
+class Services:
+    """All that the calls of one server share. The server adds the starting and the stopping."""
 
-    limiter: Limiter
-    redactor: Redactor
-    log: Log
-    announce: Callable[[str], None]  # that a list or a resource has changed
-    report: Callable[[Event], None]
-    spool: Spool
-    trace: bool = False
-    audit: Callable[[CallStarting], None] = lambda call: None  # raises Failed if the call must not run
+    registry: Registry  # set once the scripts have loaded, and replaced by each reload
 
+    def __init__(self, settings: Settings, trace: bool = False) -> None:
+        self.settings = settings
+        self.trace = trace  # whether bash shows each command of a call
+        self.redactor = Redactor()
+        self.log = Log(self.redactor)
+        self.limiter = Limiter(settings)
+        self.spool = Spool()
+        self.mounts: list[Mount] = []
+        self.before_run: list[Callable[[CallContext], None]] = []  # each may stop the call by raising Failed
+        self.observers: list[Callable[[CallRecord | RequestRecord], None]] = []
+        self.subscribers: set[Callable[[str], None]] = set()
 
-class ScriptSource(Protocol):
-    def lease(self) -> AbstractAsyncContextManager[LoadedScript]:
-        """The script as it is now, on a live shell that stays open until the block ends. Raises NotStarted."""
+    def mount_of(self, tool: ToolSpec) -> Mount:
+        return self.mounts[self.registry.origin_of(tool)]
 
+    def report(self, record: CallRecord | RequestRecord) -> None:
+        """Pass a record to the log and to the observers, such as the audit log and the metrics."""
+        record.write_to(self.log)
+        for observe in self.observers:
+            observe(record)
 
-class Client(Protocol):
-    """The other end of one request."""
-
-    caller: Caller
-    capabilities: Mapping[str, Any]
-    is_model: bool  # its audience
-    trace_context: Mapping[str, str]  # traceparent and tracestate
-
-    def progress(self, done: float, total: float | None, message: str | None) -> None: ...
-    def log(self, level: str, message: str) -> None: ...
-    def room(self) -> int | None:
-        """The most bytes of JSON that its result may take, if the way to it has a limit."""
-
-    async def wait_until_reading(self) -> None:
-        """Return when the client has taken enough of what it was sent."""
-
-    async def answer(self, questions: Mapping[str, Question]) -> Mapping[str, Json]:
-        """The responses that can be had now. With none, the open questions are the call's result."""
+    def announce(self, changed: str) -> None:
+        """Tell the subscribers that a list has changed, by its name, or a resource, by its URI."""
+        for subscriber in list(self.subscribers):
+            subscriber(changed)
 
 
-class Errand:
-    """What belongs to one call, through all its attempts."""
+class CallContext:
+    """One request, from its arrival to its reply, through all its questions and replays.
 
-    def __init__(self, id: str | None = None, follow: Callable[[str], None] | None = None) -> None:
-        self.id = id or os.urandom(8).hex()
-        self.follow = follow  # takes the output as it comes. Only a job has it
-        self.outputs: list[Output] = []  # what was spooled
+    The methods reach the client. Here they do nothing, and a subclass gives them a way: `RequestContext` for a
+    client's request, and `JobContext` for a job, whose client is the store.
+    """
 
+    is_job = False
+    # These are set when the request turns out to be a call.
+    kind = name = ""
+    arguments: Json
+    has_started = False  # whether `before_run` has passed it
+    # These are from the latest run of its function, for its record.
+    status: int | None = None
+    stderr = ""
+    bash_error: str | None = None
+    job_id: str | None = None  # the job that it was accepted as
 
-class Relay(NamedTuple):
-    """Passes a run's events on to the server and to the client. Code outside any call has only the server."""
+    def __init__(
+        self,
+        server: Services,
+        caller: Caller,
+        capabilities: Mapping[str, Any],
+        is_model: bool,
+        trace_context: Mapping[str, str],
+    ) -> None:
+        self.server = server
+        self.caller = caller
+        self.capabilities = capabilities  # the client's
+        self.is_model = is_model  # whether a model reads the result, and not a program
+        self.trace_context = trace_context  # traceparent and tracestate
+        self.id = os.urandom(8).hex()
+        self.elicitation = Elicitation()
+        self.spooled: list[SpooledOutput] = []
 
-    host: Host
-    client: Client | None = None
-    name: str | None = None
-    errand: Errand | None = None
-    may_cut: bool = False  # whether the text may be cut to reach the client, as nobody has stated a limit
-
-    def progress(self, done: float, total: float | None, message: str | None) -> None:
-        if self.client:
-            self.client.progress(done, total, message)
+    def begin_spooling(self) -> SpooledOutput:
+        """Return a place for output that is too long to show at once."""
+        self.spooled.append(self.server.spool.begin(self.caller.name))
+        return self.spooled[-1]
 
     def log(self, level: str, message: str) -> None:
-        self.host.log.write(
-            LOG_LEVELS[level], "mcp_log", name=self.name, text=message, id=self.errand and self.errand.id
-        )
-        if self.client:
-            self.client.log(level, message)
+        """Pass on what the tool said with `mcp_log`."""
+        self.server.log.write(LOG_LEVELS[level], "mcp_log", name=self.name, text=message, id=self.id)
 
-    def output(self, lines: str) -> None:
-        if self.errand and self.errand.follow:
-            self.errand.follow(lines)
+    def progress(self, done: float, total: float | None, message: str | None) -> None:
+        """Tell the client how far the tool has come."""
 
-    def changed(self, subject: str) -> None:
-        self.host.announce(subject)
+    def on_output(self, lines: str) -> None:
+        """Take a job's output as it comes."""
 
-    def begin_output(self) -> Output:
-        assert self.client and self.errand
-        self.errand.outputs.append(self.host.spool.begin(self.client.caller.name))
-        return self.errand.outputs[-1]
+    def max_result_bytes(self) -> int | None:
+        """Return the most bytes of JSON that can still reach the client, if the way there has a limit."""
+        return None
 
-    def room(self) -> int | None:
-        return self.client.room() if self.client and self.may_cut else None
+    async def wait_until_reading(self) -> None:
+        """Wait until the client has taken enough of what it was sent."""
+
+    async def ask(self, questions: Mapping[str, Question]) -> Mapping[str, Json]:
+        """Return the responses that can be had now. With none, the open questions become the call's result."""
+        return {}
+
+    async def submit_job(self, tool: Tool) -> str:
+        """Store this call as a job, and return the job's id. Raises Failed."""
+        raise NotImplementedError

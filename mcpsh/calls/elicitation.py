@@ -1,29 +1,21 @@
-"""One question to the client: what is sent, who can be asked, and how the answer is read.
+"""Elicitation: the questions that a call asks of its client, and their answers.
 
-The questions of one call, open and answered.
-
-An answer belongs to the exact words of its question. If a replay asks something else, it is asked anew.
-
-`requestState`: a dialogue that travels through the client, encrypted, expiring, and bound to its request.
-
-The client must be taken for an attacker here (MCP 2026-07-28 basic/patterns/mrtr). It cannot read the state, so
-questions and answers travel whole, and a replica needs nothing but the key.
+It works by replay. A function stops at a question, and runs again from the top with the answers so far. An answer
+belongs to the exact words of its question, so if a replay asks something else, that is asked anew.
 """
 
 import base64
-import hashlib
 import json
 import re
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from anyio import to_thread
-
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import ParseError
 from mcpsh.base.jsontext import Json
 from mcpsh.base.redactor import Redactor
+from mcpsh.base.waiting import in_thread
 from mcpsh.calls import arguments
 from mcpsh.calls.failures import Failed, Failure
 from mcpsh.schema import params
@@ -32,19 +24,30 @@ from mcpsh.schema.repair import repair
 from mcpsh.schema.validation import Schema
 from mcpsh.script.specs import ToolSpec
 
-ELICIT = "elicitation/create"
-# For each method: the client capability that it needs, the params that it needs, and its result's main field.
+MOST_ROUNDS = 50
+LIFETIME_SECONDS = 600  # of an open question
+CONFIRM, ASK = "@confirm", "@ask"
+_ELICIT = "elicitation/create"
+# Each method has the client capability that it needs, the params that it needs, and its result's main field.
 _METHODS = {
-    ELICIT: ("elicitation", ("message",), "action"),
+    _ELICIT: ("elicitation", ("message",), "action"),
     "sampling/createMessage": ("sampling", ("messages", "maxTokens"), "content"),
     "roots/list": ("roots", (), "roots"),
 }
-CONFIRM, ASK = "@confirm", "@ask"
-_ASK_USAGE = "Write mcp_ask NAME MESSAGE [TYPE [KEY=VALUE…]]."
+
+
+class Answer(NamedTuple):
+    """The answer to one question. A job stores these, so the field names are a stored format."""
+
+    key: str
+    helper: str
+    words: list[str]
+    value: str
+    accepted: bool
 
 
 class Question:
-    """Built from the words of a helper call. Raises Mistake if they are wrong."""
+    """One question to the client, made from the words of a helper or a tag. Raises ParseError if they are wrong."""
 
     def __init__(self, helper: str, words: list[str]) -> None:
         self.helper = helper
@@ -52,30 +55,10 @@ class Question:
         self.name = words[0] if words else ""
         self._field: Param | None = None
         params.check_variable_name(self.name)
-        self.method, self._params = self._raw() if helper == "mcp_request" else self._form()
-
-    def _form(self) -> tuple[str, Json]:
-        if len(self.words) < 2 or not all("=" in word for word in self.words[3:]):
-            raise ParseError("its arguments are wrong", _ASK_USAGE)
-        keys = dict(word.split("=", 1) for word in self.words[3:])
-        field = self._field = params.for_a_form(self.name, [*self.words, "string"][2], keys)
-        shown = {key: value for key, value in field.schema.items() if key != "pattern"}  # forms have no patterns
-        if shown.get("format") not in ("email", "uri", "date", "date-time"):
-            shown.pop("format", None)
-        schema = params.object_schema([field._replace(schema=shown)])
-        return ELICIT, {"message": self.words[1], "requestedSchema": schema}
-
-    def _raw(self) -> tuple[str, Json]:
-        _, method, written = [*self.words, "", ""][:3]
-        if method not in _METHODS:
-            raise ParseError(f"{method!r} cannot be asked of a client", f"Use one of {', '.join(_METHODS)}.")
-        given = params.typed(written or "{}", "object")
-        if not isinstance(given, dict) or not all(name in given for name in _METHODS[method][1]):
-            needs = ", ".join(_METHODS[method][1]) or "no fields"
-            raise ParseError(f"the params for {self.name} do not fit {method}", f"Give a JSON object with {needs}.")
-        return method, given
+        self.method, self._params = self._raw_request() if helper == "mcp_request" else self._form()
 
     def request(self, redactor: Redactor) -> Json:
+        """Return the `method` and the masked `params` to send."""
         shown = redactor.mask_json(self._params)
         if self._field and shown is not self._params:
             fields = shown["requestedSchema"]["properties"].values()
@@ -87,12 +70,12 @@ class Question:
         return missing_for({"method": self.method, "params": self._params}, capabilities)
 
     async def read(self, response: Json) -> tuple[str, bool] | None:
-        """The variable's value and whether the user went along, or None if this is no valid answer."""
+        """Return the variable's value and whether the user went along, or None if this is no valid answer."""
         if _METHODS[self.method][2] not in response:
             return None
-        if self.method == ELICIT and response["action"] not in ("accept", "decline", "cancel"):
+        if self.method == _ELICIT and response["action"] not in ("accept", "decline", "cancel"):
             return None
-        accepted = self.method != ELICIT or response["action"] == "accept"
+        accepted = self.method != _ELICIT or response["action"] == "accept"
         if not self._field:
             return jsontext.compact_ascii(response), accepted
         if not accepted:
@@ -104,17 +87,111 @@ class Question:
         unsaid = schema.get("default", True if schema["type"] == "boolean" else None)
         value = unsaid if value is None else repair(value, schema, schema)
         word = arguments.as_word(value)
-        errors = await to_thread.run_sync(Schema(schema, checks_formats=True).errors, value)  # a pattern can be slow
-        is_valid = not errors and arguments.is_unicode(word)
-        return (word, True) if is_valid and not any(arguments.broken_rules(self._field.kind, word)) else None
+        errors = await in_thread(Schema(schema, checks_formats=True).errors, value)  # a pattern can be slow
+        is_valid = not errors and arguments.is_unicode(word) and not arguments.broken_rule(self._field.kind, word)
+        return (word, True) if is_valid else None
+
+    def _form(self) -> tuple[str, Json]:
+        if len(self.words) < 2 or not all("=" in word for word in self.words[3:]):
+            raise ParseError("its arguments are wrong", "Write mcp_ask NAME MESSAGE [TYPE [KEY=VALUE…]].")
+        keys = dict(word.split("=", 1) for word in self.words[3:])
+        field = self._field = params.for_a_form(self.name, [*self.words, "string"][2], keys)
+        shown = {key: value for key, value in field.schema.items() if key != "pattern"}  # forms have no patterns
+        if shown.get("format") not in ("email", "uri", "date", "date-time"):
+            shown.pop("format", None)
+        schema = params.object_schema([field._replace(schema=shown)])
+        return _ELICIT, {"message": self.words[1], "requestedSchema": schema}
+
+    def _raw_request(self) -> tuple[str, Json]:
+        _, method, written = [*self.words, "", ""][:3]
+        if method not in _METHODS:
+            raise ParseError(f"{method!r} cannot be asked of a client", f"Use one of {', '.join(_METHODS)}.")
+        given = params.typed(written or "{}", "object")
+        if not isinstance(given, dict) or not all(name in given for name in _METHODS[method][1]):
+            needs = ", ".join(_METHODS[method][1]) or "no fields"
+            raise ParseError(f"the params for {self.name} do not fit {method}", f"Give a JSON object with {needs}.")
+        return method, given
+
+
+class NeedsInput(Exception):
+    """A call cannot go on until the client has answered these questions."""
+
+    def __init__(self, questions: list[Question]) -> None:
+        self.questions = questions
+
+
+class Elicitation:
+    """The questions of one call, open and answered."""
+
+    def __init__(self) -> None:
+        self.answers: list[Answer] = []
+        self.open: dict[str, Question] = {}  # by their keys on the wire
+        self.rounds = 0
+        self.job: str | None = None  # once the call has become a job, the questions are that job's
+
+    def confirm(self, tool: ToolSpec, values: Json) -> None:
+        """Raise NeedsInput until the tool's `@ask` and `@confirm` are answered, and Failed if the user said no."""
+        if not (tool.asks or tool.confirm):
+            return
+        asked = [(ASK, list(words)) for words in tool.asks]
+        if tool.confirm:
+            message = re.sub(r"\{(\w+)\}", lambda at: text.one_line(arguments.as_word(values.get(at[1]))), tool.confirm)
+            asked.append((CONFIRM, ["confirm", message, "boolean"]))
+        answers = [answer for answer in self.answers if (answer.helper, answer.words) in asked]
+        if any(not answer.accepted or (answer.helper == CONFIRM and answer.value != "true") for answer in answers):
+            refusal = f"The user declined, so {tool.name} did not run. Ask them what they want to do instead."
+            raise Failed(Failure("permission_denied", (refusal,)))
+        answered = [(answer.helper, answer.words) for answer in answers]
+        if unanswered := [Question(*question) for question in asked if question not in answered]:
+            raise NeedsInput(unanswered)
+
+    def ask(self, name: str, questions: list[Question], capabilities: Mapping[str, Any]) -> None:
+        """Open a round of questions. Raises Failed if the client has not declared that it can answer them."""
+        # MCP client/elicitation, "Capabilities"
+        missing = {key: parts for each in questions for key, parts in each.missing_capability(capabilities).items()}
+        if missing:
+            message = (
+                f"{name} needs to ask a question, but this client does not support {' or '.join(missing)}. "
+                "Tell the user that it needs a client that does."
+            )
+            raise Failed(unsupported(message, missing))
+        self.rounds += 1
+        self.open = {}
+        for question in questions:
+            taken = {*self.open, *(answer.key for answer in self.answers)}
+            keys = (question.name, *(f"{question.name}-{n}" for n in range(2, len(taken) + 2)))
+            self.open[next(key for key in keys if key not in taken)] = question
+
+    async def take_responses(self, responses: Mapping[str, Json]) -> None:
+        """Keep the valid answers to open questions, and ignore the rest. A replay asks again what is still open."""
+        for key, question in self.open.items():
+            if key in responses and (answer := await question.read(responses[key])):
+                self.answers.append(Answer(key, question.helper, question.words, *answer))
+        self.open = {}
+
+    def variables(self) -> dict[str, str | list[str]]:
+        """Return the variables of `@ask`, and the arrays in which helpers.bash looks answers up."""
+        if not self.answers:
+            return {}
+        return {
+            **{answer.words[0]: answer.value for answer in self.answers if answer.helper == ASK},
+            "__mcpsh_questions": ["".join(f"{word}\n" for word in (a.helper, *a.words)) for a in self.answers],
+            "__mcpsh_answers": [answer.value for answer in self.answers],
+            "__mcpsh_statuses": ["0" if answer.accepted else "1" for answer in self.answers],
+        }
+
+
+def unsupported(message: str, missing_capabilities: Json) -> Failure:
+    hint = "Do not retry. Tell the user that it needs another client."
+    return Failure("capability_unsupported", (message,), hint=hint, missing_capabilities=missing_capabilities)
 
 
 def missing_for(request: Json, capabilities: Mapping[str, Any]) -> Json:
-    """The capability that a client lacks for this request, if any."""
+    """Return the capability that a client lacks for this request, or {}."""
     name, given = _METHODS[request["method"]][0], request["params"]
     offered = capabilities.get(name)
     parts = set(offered) if isinstance(offered, dict) else set()
-    if request["method"] == ELICIT:
+    if request["method"] == _ELICIT:
         needed = {"url" if given.get("mode") == "url" else "form"}
         if "url" not in parts:
             needed.discard("form")  # a capability that names no mode means forms
@@ -126,7 +203,7 @@ def missing_for(request: Json, capabilities: Mapping[str, Any]) -> Json:
 
 
 def supported_by(capabilities: Mapping[str, Any]) -> list[str]:
-    """The words that `mcp_supports` succeeds for. `elicitation` means forms, which is what `mcp_ask` needs."""
+    """Return the words that `mcp_supports` succeeds for. `elicitation` means forms, which `mcp_ask` needs."""
     words = []
     for name in ("elicitation", "sampling", "roots"):
         if isinstance(parts := capabilities.get(name), dict):
@@ -136,115 +213,51 @@ def supported_by(capabilities: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def check_can_ask(name: str, questions: list[Question], capabilities: Mapping[str, Any]) -> None:
-    """A server must not send what the client has not declared (MCP client/elicitation, "Capabilities")."""
-    missing = {key: parts for each in questions for key, parts in each.missing_capability(capabilities).items()}
-    if missing:
-        message = (
-            f"{name} needs to ask a question, but this client does not support {' or '.join(missing)}. "
-            "Tell the user that it needs a client that does."
-        )
-        hint = "Do not retry. Tell the user that it needs another client."
-        raise Failed(Failure("capability_unsupported", (message,), hint=hint, missing_capabilities=missing))
-
-
-MOST_ROUNDS = 50
-
-
-class Answer(NamedTuple):
-    key: str
-    helper: str
-    words: list[str]
-    value: str
-    accepted: bool
-
-
-class Elicitation:
-    def __init__(self) -> None:
-        self.answers: list[Answer] = []
-        self.open: dict[str, Question] = {}  # by their keys on the wire
-        self.rounds = 0
-        self.job: str | None = None  # once the call has become one, the questions are that job's
-
-    def ask(self, questions: list[Question]) -> None:
-        self.rounds += 1
-        self.open = {}
-        for question in questions:
-            taken = {*self.open, *(answer.key for answer in self.answers)}
-            keys = (question.name, *(f"{question.name}-{n}" for n in range(2, len(taken) + 2)))
-            self.open[next(key for key in keys if key not in taken)] = question
-
-    async def hear(self, responses: Mapping[str, Json]) -> None:
-        """Take the valid answers to open questions, and ignore the rest. A replay asks again what is still open."""
-        for key, question in self.open.items():
-            if key in responses and (answer := await question.read(responses[key])):
-                self.answers.append(Answer(key, question.helper, question.words, *answer))
-        self.open = {}
-
-    def needed_first(self, entry: ToolSpec, values: Json) -> list[Question]:
-        """The questions of `@ask` and `@confirm`, until they are answered. Raises Failed if the user said no."""
-        asked = [(ASK, list(words)) for words in entry.asks]
-        if entry.confirm:
-            message = re.sub(
-                r"\{(\w+)\}", lambda at: text.one_line(arguments.as_word(values.get(at[1]))), entry.confirm
-            )
-            asked.append((CONFIRM, ["confirm", message, "boolean"]))
-        answers = [answer for answer in self.answers if (answer.helper, answer.words) in asked]
-        if any(not answer.accepted or (answer.helper == CONFIRM and answer.value != "true") for answer in answers):
-            refusal = f"The user declined, so {entry.name} did not run. Ask them what they want to do instead."
-            raise Failed(Failure("permission_denied", (refusal,)))
-        answered = [(answer.helper, answer.words) for answer in answers]
-        return [Question(*question) for question in asked if question not in answered]
-
-    def variables(self) -> dict[str, str | list[str]]:
-        """Those of `@ask`, and what helpers.bash looks answers up in."""
-        if not self.answers:
-            return {}
-        return {
-            **{answer.words[0]: answer.value for answer in self.answers if answer.helper == ASK},
-            "__mcpsh_questions": ["".join(f"{word}\n" for word in (a.helper, *a.words)) for a in self.answers],
-            "__mcpsh_answers": [answer.value for answer in self.answers],
-            "__mcpsh_statuses": ["0" if answer.accepted else "1" for answer in self.answers],
-        }
-
-
-LIFETIME_SECONDS = 600
-
-
 class BadState(Exception):
-    pass
+    """A `requestState` cannot be used. The message completes "The requestState …"."""
 
 
-def seal(dialogue: Elicitation, key: bytes, request: Json) -> str:
-    from nacl.secret import Aead
+def seal(elicitation: Elicitation, key: bytes, request: Json) -> str:
+    """Return the `requestState` for an elicitation: encrypted, expiring, and good only for `request`.
 
+    The client must be taken for an attacker here (MCP 2026-07-28 basic/patterns/mrtr). It cannot read the state, so
+    questions and answers travel whole, and a replica needs nothing but the key.
+    """
     state = {
         "expires": int(time.time()) + LIFETIME_SECONDS,
-        "rounds": dialogue.rounds,
-        "job": dialogue.job,
-        "answers": dialogue.answers,
-        "open": {key: [question.helper, question.words] for key, question in dialogue.open.items()},
+        "rounds": elicitation.rounds,
+        "job": elicitation.job,
+        "answers": elicitation.answers,
+        "open": {key: [question.helper, question.words] for key, question in elicitation.open.items()},
     }
-    sealed = Aead(hashlib.sha256(key).digest()).encrypt(json.dumps(state).encode(), _binding(request))
+    sealed = _cipher(key).encrypt(json.dumps(state).encode(), _binding(request))
     return ".".join(base64.urlsafe_b64encode(part).decode() for part in (sealed.ciphertext, sealed.nonce))
 
 
 def unseal(sealed: str, key: bytes, request: Json) -> Elicitation:
+    """Return the elicitation in a `requestState`. Raises BadState."""
     from nacl.exceptions import CryptoError
-    from nacl.secret import Aead
 
     try:
         ciphertext, nonce = (base64.b64decode(part, b"-_", validate=True) for part in sealed.split("."))
-        state = json.loads(Aead(hashlib.sha256(key).digest()).decrypt(ciphertext, _binding(request), nonce))
+        state = json.loads(_cipher(key).decrypt(ciphertext, _binding(request), nonce))
     except (ValueError, CryptoError):
         raise BadState("was not issued by this server for this request") from None
     if state["expires"] < time.time():
         raise BadState("has expired")
-    dialogue = Elicitation()
-    dialogue.rounds, dialogue.job = state["rounds"], state["job"]
-    dialogue.answers = [Answer(*fields) for fields in state["answers"]]
-    dialogue.open = {key: Question(helper, words) for key, (helper, words) in state["open"].items()}
-    return dialogue
+    elicitation = Elicitation()
+    elicitation.rounds, elicitation.job = state["rounds"], state["job"]
+    elicitation.answers = [Answer(*fields) for fields in state["answers"]]
+    elicitation.open = {key: Question(helper, words) for key, (helper, words) in state["open"].items()}
+    return elicitation
+
+
+def _cipher(key: bytes) -> Any:
+    import hashlib
+
+    from nacl.secret import Aead
+
+    return Aead(hashlib.sha256(key).digest())
 
 
 def _binding(request: Json) -> bytes:

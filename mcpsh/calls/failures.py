@@ -1,9 +1,9 @@
-"""The failure table. An outcome fixes what the model is told, whether to retry, and who has to act."""
+"""The verdict on a call: a `Success`, or a `Failure` whose code says what the model should do about it."""
 
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
@@ -14,12 +14,14 @@ SERVER_FAULT = "The request was fine; tell the user if this keeps failing."
 
 
 class FailureKind(NamedTuple):
+    """What a group of failure codes has in common: who has to act, how it is logged and what the model is told."""
+
     failure_class: str
     level: int
     guidance: str
 
     @property
-    def heals_itself(self) -> bool:
+    def is_transient(self) -> bool:
         return self.failure_class == "reliability"
 
 
@@ -55,11 +57,23 @@ OUTCOMES = {
     "not_configured": BROKEN,
     "invalid_output": BROKEN,
 }
-OUTCOME_OF_CLASS = {"capability": CHANGE_REQUEST, "governance": REFUSED, "reliability": TRANSIENT}
+KIND_OF_CLASS = {"capability": CHANGE_REQUEST, "governance": REFUSED, "reliability": TRANSIENT}
 _CHECK_FIRST = "The work may be partly done. Check its state before you call again."
 
 
+class Success(NamedTuple):
+    """A successful call. A job stores it, so the field names are a stored format."""
+
+    text: str
+    items: Sequence[Json]  # each has a `role` and a `content` block
+    structured: tuple[Any, ...] = ()  # one value, which may be null, or none
+    base64: str | None = None  # what was printed, where that is not text
+    paged: Json | None = None  # the `id` and `bytes` of a text that was cut
+
+
 class Failure(NamedTuple):
+    """A failed call. A job stores it, so the field names are a stored format."""
+
     code: str
     messages: Sequence[str]  # for the model, one text block each
     detail: str | None = None  # for the operator only
@@ -75,27 +89,28 @@ class Failure(NamedTuple):
     needed_scopes: Sequence[str] = ()
 
     @property
-    def outcome(self) -> FailureKind:
+    def kind(self) -> FailureKind:
         usual = OUTCOMES.get(self.code, CHANGE_REQUEST)
-        return usual if self.failure_class in (None, usual.failure_class) else OUTCOME_OF_CLASS[self.failure_class]
+        return usual if self.failure_class in (None, usual.failure_class) else KIND_OF_CLASS[self.failure_class]
 
     @property
     def retryable(self) -> bool | None:
-        return not self.unsafe_to_repeat if self.outcome.heals_itself else None
+        return not self.unsafe_to_repeat if self.kind.is_transient else None
 
     @property
     def guidance(self) -> str:
-        return self.hint or (_CHECK_FIRST if self.retryable is False else self.outcome.guidance)
+        return self.hint or (_CHECK_FIRST if self.retryable is False else self.kind.guidance)
 
     def masked(self, redactor: Redactor) -> "Failure":
-        """For one that does not come from a run's record, which is masked already."""
+        """Return it with its secrets masked. A failure that comes from a run is masked already."""
         mask = redactor.mask_json
         return self._replace(messages=mask(self.messages), detail=mask(self.detail), expected=mask(self.expected))
 
     def meta(self, correlation_id: str) -> Json:
+        """Return the classification that goes under META_KEY."""
         wait = self.retry_after if self.retryable else None
         return jsontext.present(
-            **{"class": self.outcome.failure_class},
+            **{"class": self.kind.failure_class},
             code=self.code,
             correlationId=correlation_id,
             agentGuidance=self.guidance,
@@ -104,7 +119,7 @@ class Failure(NamedTuple):
         )
 
     def texts(self, correlation_id: str) -> list[str]:
-        """Few clients show `_meta` to the model, so the same facts follow the message as JSON."""
+        """Return the text blocks. Few clients show `_meta` to the model, so its facts follow the message as JSON."""
         if self.is_plain:
             return list(self.messages)
         block = jsontext.present(

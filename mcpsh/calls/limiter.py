@@ -1,52 +1,124 @@
-"""Room for so many calls at once, shared fairly among callers.
+"""Decides when a call may run: rate limits, concurrency limits, and a queue for each caller."""
 
-Decides when a call may run, and under which limits.
-"""
-
+import asyncio
 import math
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
-from typing import TypeVar
-
-import anyio
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from mcpsh.calls.failures import Failed, not_started
-from mcpsh.config.settings import STDERR_MODES, Limits, Settings, StatedLimits
-from mcpsh.script.specs import ScriptSpec, ToolSpec
+from mcpsh.config.settings import Limits, Settings
+from mcpsh.loading.script import Tool
+from mcpsh.script.specs import ScriptSpec
 
-_RESERVED_PART = 8
+_MOST_BUCKETS = 10_000
 
 
-class Slots:
-    """A slot that comes free goes to the waiting caller who has the fewest. Each caller's own calls keep their order.
+class Limiter:
+    """The limits of one server. It outlives reloads, so that calls on old code and new share their slots."""
 
-    Where there are several callers, an eighth of the slots is kept for those who have fewer than that. So a call need
-    not wait even for one of another's to end.
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._all_calls = FairSemaphore(settings.max_concurrent or Limits().concurrency)
+        self._by_tag: dict[object, FairSemaphore] = {}
+        self._queued: Counter[str] = Counter()
+        self._bucket = _TokenBucket(settings.rate_limit) if settings.rate_limit else None
+        self._buckets: dict[str, _TokenBucket] = {}  # by caller, the longest unused first
+
+    @property
+    def running(self) -> int:
+        return self._all_calls.in_use
+
+    @property
+    def queued(self) -> int:
+        return self._queued.total()
+
+    def resize_for(self, specs: Iterable[ScriptSpec]) -> None:
+        """Set the limit on all calls together: the flag, or else the default or the largest `@concurrency`."""
+        tagged = (spec.tagged_limits(tool).concurrency or 0 for spec in specs for tool in spec.entries)
+        self._all_calls.resize(self._settings.max_concurrent or max(Limits().concurrency, *tagged, 0))
+
+    def check_rate(self, caller: str, name: str) -> None:
+        """Count a call against the rate limits, or raise Failed. A call that one refuses counts against neither."""
+        buckets = [(self._bucket, "the server's")] if self._bucket else []
+        if rate := self._settings.caller_rate_limit:
+            self._buckets[caller] = self._buckets.pop(caller, None) or _TokenBucket(rate)
+            buckets.insert(0, (self._buckets[caller], "your"))
+            if len(self._buckets) > _MOST_BUCKETS:
+                del self._buckets[next(iter(self._buckets))]
+        for bucket, whose in buckets:
+            if wait := bucket.seconds_to_wait():
+                raise Failed(not_started(name, "rate_limited", f"{whose} rate limit is used up", wait))
+        for bucket, _ in buckets:
+            bucket.tokens -= 1
+
+    async def slot(self, caller: str, tool: Tool) -> "Slot":
+        """Wait in the caller's queue until the tool may run. Raises Failed if that queue is full."""
+        own = self._by_tag.get(tool.limited_by) or self._by_tag.setdefault(tool.limited_by, FairSemaphore(1))
+        own.resize(tool.limits.concurrency)
+        if not own.try_acquire(caller):
+            await self._wait(own, caller, tool.name)
+        try:
+            if not self._all_calls.try_acquire(caller):
+                await self._wait(self._all_calls, caller, tool.name)
+        except BaseException:
+            own.release(caller)
+            raise
+        return Slot(caller, own, self._all_calls)
+
+    async def _wait(self, semaphore: "FairSemaphore", caller: str, name: str) -> None:
+        if self._queued[caller] >= self._settings.max_queued:
+            raise Failed(not_started(name, "server_busy", "the server's queue is full", 1))
+        self._queued[caller] += 1
+        try:
+            await semaphore.wait(caller)
+        finally:
+            self._queued -= Counter([caller])
+
+
+class Slot(NamedTuple):
+    """A call's right to run. As a context manager, it gives that up at the end."""
+
+    caller: str
+    of_tool: "FairSemaphore"
+    of_server: "FairSemaphore"
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.of_tool.release(self.caller)
+        self.of_server.release(self.caller)
+
+
+class FairSemaphore:
+    """A semaphore at which callers take turns.
+
+    A slot that comes free goes to the waiting caller who has the fewest. Each caller's own calls keep their order.
     """
 
-    def __init__(self, total: int, has_many_callers: bool) -> None:
-        self.taken = 0
+    def __init__(self, total: int) -> None:
+        self.in_use = 0
         self._total = total
-        self._has_many_callers = has_many_callers
-        self._held: Counter[str] = Counter()
-        self._waiting: dict[str, deque[anyio.Event]] = {}  # whoever was served last comes last
+        self._held: dict[str, int] = {}
+        self._waiting: dict[str, deque[asyncio.Event]] = {}  # whoever was served last comes last
 
     def resize(self, total: int) -> None:
         if total != self._total:
             self._total = total
             self._hand_out()
 
-    def take_now(self, caller: str) -> bool:
-        if has_room := self._has_room_for(caller):
-            self.taken += 1
-            self._held[caller] += 1
-        return has_room
+    def try_acquire(self, caller: str) -> bool:
+        if self.in_use >= self._total:
+            return False
+        self.in_use += 1
+        self._held[caller] = self._held.get(caller, 0) + 1
+        return True
 
-    async def wait_for_one(self, caller: str) -> None:
-        """After `take_now` has failed."""
-        turn = anyio.Event()
+    async def wait(self, caller: str) -> None:
+        """Wait for a slot, after `try_acquire` has failed."""
+        turn = asyncio.Event()
         self._waiting.setdefault(caller, deque()).append(turn)
         try:
             await turn.wait()
@@ -55,127 +127,36 @@ class Slots:
             raise
 
     def release(self, caller: str) -> None:
-        self.taken -= 1
+        self.in_use -= 1
         self._held[caller] -= 1
         if not self._held[caller]:
             del self._held[caller]
-        if caller in self._waiting:
-            self._waiting[caller] = self._waiting.pop(caller)
-        self._hand_out()
-
-    def _has_room_for(self, caller: str) -> bool:
-        reserved = self._total // _RESERVED_PART if self._has_many_callers else 0
-        return self._total - self.taken > (reserved if self._held[caller] >= reserved else 0)
+        if self._waiting:
+            if caller in self._waiting:
+                self._waiting[caller] = self._waiting.pop(caller)
+            self._hand_out()
 
     def _hand_out(self) -> None:
-        while self._waiting and self.take_now(caller := min(self._waiting, key=self._held.__getitem__)):
+        while self._waiting and self.try_acquire(caller := min(self._waiting, key=lambda name: self._held.get(name, 0))):
             turn = self._waiting[caller][0]
             self._leave_queue(caller, turn)
             turn.set()
 
-    def _leave_queue(self, caller: str, turn: anyio.Event) -> None:
+    def _leave_queue(self, caller: str, turn: asyncio.Event) -> None:
         self._waiting[caller].remove(turn)
         if not self._waiting[caller]:
             del self._waiting[caller]
 
 
-Number = TypeVar("Number", int, float)
-
-_MOST_BUCKETS = 10_000
-
-
-def _stricter(tag: Number | None, flag: Number | None) -> Number | None:
-    return min(tag, flag) if tag and flag else tag or flag
-
-
-class Limiter:
-    """One for a server. It outlives reloads, so that calls on old code and new share their slots."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._flags = settings.limits
-        self._max_queued = settings.max_queued
-        self._rate, self._caller_rate = settings.rate_limit, settings.caller_rate_limit
-        self._is_shared = settings.has_named_callers
-        self._all_slots = Slots(self._flags.concurrency or Limits().concurrency, self._is_shared)
-        self._slots: dict[object, Slots] = {}
-        self._queued: Counter[str] = Counter()
-        self._bucket = _Bucket(self._rate) if self._rate else None
-        self._buckets: dict[str, _Bucket] = {}  # by caller, the longest unused first
-
-    @property
-    def running(self) -> int:
-        return self._all_slots.taken
-
-    @property
-    def queued(self) -> int:
-        return self._queued.total()
-
-    def fit_to(self, specs: Iterable[ScriptSpec]) -> None:
-        """With no flag, the cap on all calls together is the default, or the largest `@concurrency` above that."""
-        tagged = (each.tagged_limits(entry).concurrency or 0 for each in specs for entry in each.entries)
-        self._all_slots.resize(self._flags.concurrency or max(Limits().concurrency, *tagged, 0))
-
-    def stated_limits(self, entry: ToolSpec, spec: ScriptSpec) -> StatedLimits:
-        """Between a tag and a flag, the stricter wins."""
-        tags, flags = spec.tagged_limits(entry), self._flags
-        return StatedLimits(
-            _stricter(tags.timeout, flags.timeout),
-            _stricter(tags.max_output, flags.max_output),
-            _stricter(tags.concurrency, flags.concurrency),
-            min(filter(None, (tags.stderr, flags.stderr)), key=STDERR_MODES.index, default=None),
-        )
-
-    def check_rate(self, name: str, caller: str) -> None:
-        """A call that one limit refuses counts against neither."""
-        buckets = [(self._bucket, "the server's")] if self._bucket else []
-        if self._caller_rate:
-            self._buckets[caller] = self._buckets.pop(caller, _Bucket(self._caller_rate))
-            buckets.insert(0, (self._buckets[caller], "your"))
-            if len(self._buckets) > _MOST_BUCKETS:
-                del self._buckets[next(iter(self._buckets))]
-        for bucket, whose in buckets:
-            if wait := bucket.wait():
-                raise Failed(not_started(name, "rate_limited", f"{whose} rate limit is used up", wait))
-        for bucket, _ in buckets:
-            bucket.tokens -= 1
-
-    @asynccontextmanager
-    async def slot(self, script: object, entry: ToolSpec, concurrency: int, caller: str) -> AsyncIterator[None]:
-        """Wait in the queue. The functions under one `@concurrency` tag share its slots."""
-        owner = entry.function if entry.limits.concurrency else entry.file_limits.concurrency and entry.where.file
-        own = self._slots.get((script, owner)) or self._slots.setdefault((script, owner), Slots(1, self._is_shared))
-        own.resize(concurrency)
-        held = []
-        try:
-            for slots in (own, self._all_slots):
-                if not slots.take_now(caller):
-                    await self._wait(slots, caller, entry.name)
-                held.append(slots)
-            yield
-        finally:
-            for slots in held:
-                slots.release(caller)
-
-    async def _wait(self, slots: Slots, caller: str, name: str) -> None:
-        if self._queued[caller] >= self._max_queued:
-            raise Failed(not_started(name, "server_busy", "the server's queue is full", 1))
-        self._queued[caller] += 1
-        try:
-            await slots.wait_for_one(caller)
-        finally:
-            self._queued -= Counter([caller])
-
-
-class _Bucket:
-    """A token bucket that holds one second's worth of calls."""
+class _TokenBucket:
+    """A rate limit that allows a burst of one second's calls."""
 
     def __init__(self, rate: float) -> None:
         self.tokens = math.inf
         self._rate = rate
         self._counted_at = time.monotonic()
 
-    def wait(self) -> float:
-        """The seconds until it has a token."""
+    def seconds_to_wait(self) -> float:
         now = time.monotonic()
         self.tokens = min(max(self._rate, 1.0), self.tokens + (now - self._counted_at) * self._rate)
         self._counted_at = now

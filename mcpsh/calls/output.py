@@ -1,12 +1,6 @@
-"""Turns a stream into what a terminal would have shown: a line that was redrawn appears once, as it ended.
+"""Turns the bytes that a function prints into text, as they arrive and in bounded memory."""
 
-Nothing wraps or scrolls away, and clearing the whole screen clears nothing. Only the last lines can be redrawn.
-
-The ways from a function's bytes to text, as they arrive.
-
-Keeps the head and the tail of a stream, in bounded memory.
-"""
-
+import base64
 import codecs
 import re
 from collections.abc import Callable
@@ -18,14 +12,75 @@ from mcpsh.wire import jsonrpc
 OPEN_ROWS = 200
 _LONGEST_ROW = 65536
 _FARTHEST_MOVE = 1000
-_MOVE = re.compile(r"[\r\x08]|\x1b(?:\[([0-9]{0,9})([A-GJKsu])|([78]))")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_UNFINISHED_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z")
+_MOVE = r"[\r\x08]|\x1b(?:\[([0-9]{0,9})([A-GJKsu])|([78]))"
+_COLOUR = r"\x1b\[[0-9;]*m"
+_UNFINISHED_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z"
 _LONGEST_ESCAPE = 4096
+_LAST_LINES = 20  # of a chunk: more would not get past the rate limit on progress
+_LONGEST_MESSAGE = 200
+
+
+class Capture:
+    """Keeps the head and the tail of a stream, up to a limit."""
+
+    def __init__(self, limit: int, redactor: Redactor) -> None:
+        self._limit = limit
+        self._redactor = redactor
+        self._reach = redactor.reach
+        self._kept = limit + 2 * self._reach
+        self._data = bytearray()
+        self.total = 0
+
+    def feed(self, chunk: bytes) -> None:
+        self.total += len(chunk)
+        self._data += chunk
+        if len(self._data) > 2 * self._kept:  # seldom, so that cutting costs little
+            middle = self._kept // 2
+            del self._data[middle : middle + len(self._data) - self._kept]
+
+    @property
+    def is_cut(self) -> bool:
+        return self.total > self._limit
+
+    def base64(self) -> str:
+        """Return the bytes as they came, with secrets masked. They are whole only if not `is_cut`."""
+        return base64.b64encode(self._redactor.mask_bytes(bytes(self._data))).decode()
+
+    def text(self, room: int | None = None) -> str:
+        """Return the stream less its trailing newlines, with a marker where the middle is missing.
+
+        `room` is the most bytes that it may take up as a JSON string.
+        """
+        if not self.total:
+            return ""
+        limit = self._limit
+        shown = self._within(limit)
+        while room and (size := len(jsonrpc.encode({"text": shown}))) > room and limit:
+            limit = int(min(limit, self.total) * room / size * 0.99)
+            shown = self._within(limit)
+        return shown.rstrip("\n")
+
+    def _within(self, limit: int) -> str:
+        data, mask = self._data, self._redactor.mask
+        if self.total <= limit:
+            return mask(text.readable(data))
+        head_end, tail_start = limit // 2, len(data) - (limit - limit // 2)
+        # Each side is masked together with what lay beyond the cut. U+FFFD there is half a character.
+        head_length = len(text.readable(data[:head_end]).rstrip("\ufffd"))
+        tail_length = len(text.readable(data[tail_start:]).lstrip("\ufffd"))
+        head = mask(text.readable(data[: head_end + self._reach]), 0, head_length)
+        around_tail = text.readable(data[max(0, tail_start - self._reach) :])
+        tail = mask(around_tail, max(0, len(around_tail) - tail_length))
+        return f"{head}\n[… {self.total - limit} of {self.total} bytes cut …]\n{tail}"
+
 
 
 class Screen:
-    """Passes lines on once they can no longer change."""
+    """Turns a stream into what a terminal would have shown: a line that was redrawn appears once, as it ended.
+
+    Only the last lines can be redrawn, and each is passed on once it can no longer change. Nothing wraps or scrolls
+    away, and clearing the whole screen clears nothing.
+    """
 
     def __init__(self, pass_on: Callable[[str], None], open_rows: int = OPEN_ROWS) -> None:
         self._pass_on = pass_on
@@ -38,13 +93,13 @@ class Screen:
     def feed(self, chunk: str) -> None:
         chunk, self._held = self._held + chunk, ""
         if "\x1b" in chunk:
-            if unfinished := _UNFINISHED_ESCAPE.search(chunk, max(0, len(chunk) - _LONGEST_ESCAPE)):
+            if unfinished := re.compile(_UNFINISHED_ESCAPE).search(chunk, max(0, len(chunk) - _LONGEST_ESCAPE)):
                 chunk, self._held = chunk[: unfinished.start()], unfinished[0]
-            chunk = _COLOUR.sub("", chunk)
+            chunk = re.sub(_COLOUR, "", chunk)
         position = 0
         if "\r" in chunk or "\x1b" in chunk or "\x08" in chunk:
             chunk = chunk.replace("\r\n", "\n")
-            for move in _MOVE.finditer(chunk):
+            for move in re.finditer(_MOVE, chunk):
                 self._write(chunk[position : move.start()])
                 self._move(move[2] or move[3] or move[0], int(move[1] or 0))
                 position = move.end()
@@ -110,12 +165,8 @@ class Screen:
         self._saved = (-1, 0)
 
 
-_LAST_LINES = 20  # of a chunk: more would not get past the rate limit on progress
-_LONGEST_MESSAGE = 200
-
-
 class TerminalStream:
-    """Secrets are masked on both sides of the screen, which could split one, or join its parts."""
+    """Decodes bytes and passes them through a Screen. It masks before and after, as that may split or join a secret."""
 
     def __init__(
         self,
@@ -140,7 +191,7 @@ class TerminalStream:
 
 
 class LinesAsProgress:
-    """For `@progress lines`. A frame of a progress bar counts as a line."""
+    """Reports each line as progress, for `@progress lines`. A frame of a progress bar counts as a line."""
 
     def __init__(
         self, redactor: Redactor, report: Callable[[int, None, str], None], of_lines: Callable[[str], str]
@@ -165,51 +216,3 @@ class LinesAsProgress:
         self.feed(b"\n")
 
 
-class Capture:
-    def __init__(self, limit: int, redactor: Redactor) -> None:
-        self._limit = limit
-        self._redactor = redactor
-        self._reach = redactor.reach
-        self._kept = limit + 2 * self._reach
-        self._data = bytearray()
-        self.total = 0
-
-    def feed(self, chunk: bytes) -> None:
-        self.total += len(chunk)
-        self._data += chunk
-        if len(self._data) > 2 * self._kept:  # seldom, so that cutting costs little
-            middle = self._kept // 2
-            del self._data[middle : middle + len(self._data) - self._kept]
-
-    @property
-    def is_cut(self) -> bool:
-        return self.total > self._limit
-
-    def data(self) -> bytes:
-        """The bytes as they came, less secrets. Whole only if not `is_cut`."""
-        return self._redactor.mask_bytes(bytes(self._data))
-
-    def text(self, room: int | None = None) -> str:
-        """The stream less its trailing newlines, with a marker where the middle is missing.
-
-        `room` is the most bytes that it may take up as a JSON string.
-        """
-        limit = self._limit
-        shown = self._within(limit)
-        while room and (size := len(jsonrpc.encode({"text": shown}))) > room and limit:
-            limit = int(min(limit, self.total) * room / size * 0.99)
-            shown = self._within(limit)
-        return shown.rstrip("\n")
-
-    def _within(self, limit: int) -> str:
-        data, mask = self._data, self._redactor.mask
-        if self.total <= limit:
-            return mask(text.readable(data))
-        head_end, tail_start = limit // 2, len(data) - (limit - limit // 2)
-        # Each side is masked together with what lay beyond the cut. U+FFFD there is half a character.
-        head_length = len(text.readable(data[:head_end]).rstrip("\ufffd"))
-        tail_length = len(text.readable(data[tail_start:]).lstrip("\ufffd"))
-        head = mask(text.readable(data[: head_end + self._reach]), 0, head_length)
-        around_tail = text.readable(data[max(0, tail_start - self._reach) :])
-        tail = mask(around_tail, max(0, len(around_tail) - tail_length))
-        return f"{head}\n[… {self.total - limit} of {self.total} bytes cut …]\n{tail}"

@@ -1,20 +1,11 @@
-"""Keeps long outputs on disk, for `mcpsh_read`.
+"""Paging: a model gets the two ends of a long text, and all of it is spooled on disk for `mcpsh_read`."""
 
-It is one file, used as a ring, so the oldest output is the first to go. The file has no name: tools cannot open
-it, and however the server ends, nothing is left.
-
-How much text a model gets at once, and where to cut it. Clients count both bytes and lines.
-
-A text for a model: whole if it fits, and otherwise its two ends, with all of it spooled.
-"""
-
+import asyncio
 import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, NamedTuple, Protocol
-
-import anyio
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
@@ -22,10 +13,16 @@ from mcpsh.base.jsontext import Json
 MOST_FOR_ONE = 64 * 2**20
 MOST_IN_ALL = 512 * 2**20
 _MOST_OUTPUTS = 10_000
+READER = "mcpsh_read"
+# Some clients keep only about 4,000 characters of each end, so the marker stays that near to one. An eighth of the
+# budget is left for the marker, and for what a failure adds.
+_LONG_END, _SHORT_END = 0.77, 0.1
+
+
 
 
 class Expired(Exception):
-    pass
+    """There is no such output, or it is no longer kept."""
 
 
 class Readable(Protocol):
@@ -38,32 +35,36 @@ class Readable(Protocol):
     @property
     def is_whole(self) -> bool: ...
     def read(self, offset: int, size: int) -> bytes:
-        """Raises Expired."""
+        """Return up to `size` bytes. Raises Expired."""
 
 
 class Spool:
-    """A position counts all bytes ever written. The file holds the last `capacity` of them."""
+    """One file that holds all the long outputs of a server, as a ring, so the oldest is the first to go.
+
+    The file has no name: tools cannot open it, and however the server ends, nothing is left. A position counts all
+    bytes ever written, and the file holds the last `capacity` of them.
+    """
 
     def __init__(self, capacity: int = MOST_IN_ALL, most_for_one: int = MOST_FOR_ONE) -> None:
         self.most_for_one = most_for_one
-        self.readers = anyio.CapacityLimiter(2)  # so that searches leave threads for calls
+        self.readers = asyncio.Semaphore(2)  # so that searches leave the processor to calls
         self._capacity = capacity
         self._file: IO[bytes] | None = None
         self._first = self._end = 0  # of what is held
-        self._outputs: dict[str, Output] = {}  # oldest first
+        self._outputs: dict[str, SpooledOutput] = {}  # oldest first
 
-    def begin(self, owner: str) -> "Output":
+    def begin(self, owner: str) -> "SpooledOutput":
         while self._outputs:
             oldest = next(iter(self._outputs.values()))
             if not oldest.is_lost and len(self._outputs) < _MOST_OUTPUTS:
                 break
             del self._outputs[oldest.id]
-        output = Output(self, owner)
+        output = SpooledOutput(self, owner)
         self._outputs[output.id] = output
         return output
 
-    def find(self, id: str, owner: str) -> "Output":
-        """Another's output is as unknown as one that has expired."""
+    def find(self, id: str, owner: str) -> "SpooledOutput":
+        """Return an output, or raise Expired. Another caller's is as unknown as one that has expired."""
         output = self._outputs.get(id)
         if not output or output.owner != owner or output.is_lost:
             raise Expired
@@ -73,7 +74,7 @@ class Spool:
         return position >= self._first
 
     def write(self, data: bytes) -> int:
-        """Its position. On OSError all is given up, as calls need the disk more than paging does."""
+        """Append `data` and return its position. On OSError all is dropped, as calls need the disk more."""
         position, rest = self._end, memoryview(data)
         self._first = max(self._first, position + len(data) - self._capacity)  # first, as a thread may be reading
         try:
@@ -105,7 +106,9 @@ class Spool:
             self._file.close()
 
 
-class Output:
+class SpooledOutput:
+    """One text in the spool."""
+
     def __init__(self, spool: Spool, owner: str) -> None:
         self.id = f"out-{os.urandom(8).hex()}"
         self.owner = owner
@@ -120,7 +123,7 @@ class Output:
         return bool(self.fault or (self._extents and not self._spool.holds(self._extents[0][0])))
 
     def append(self, data: bytes) -> None:
-        """`data` is whole characters."""
+        """Add whole UTF-8 characters."""
         if self.is_lost or not self.is_whole:
             return
         if len(data) > (room := self._spool.most_for_one - self.size):
@@ -137,7 +140,7 @@ class Output:
             self._extents.append((position, len(data)))
 
     def read(self, offset: int, size: int) -> bytes:
-        """Raises Expired."""
+        """Return up to `size` bytes. Raises Expired."""
         pieces = []
         for position, length in self._extents:
             if offset < length and size:
@@ -148,22 +151,21 @@ class Output:
 
 
 def character_start(data: bytes | bytearray, index: int) -> int:
-    """Of the UTF-8 character that has a byte at `index`."""
+    """Return the start of the UTF-8 character that has a byte at `index`."""
     while 0 < index < len(data) and data[index] & 0xC0 == 0x80:
         index -= 1
     return index
 
 
-READER = "mcpsh_read"
-
-
 class Budget(NamedTuple):
+    """How much text a model gets at once. Clients count both bytes and lines."""
+
     size: int = 32_000  # in bytes
     lines: int = 1_900  # opencode cuts at 2,000
 
     @classmethod
     def of(cls, stated_limit: int | None) -> "Budget":
-        """Whoever states a limit above the default knows their client."""
+        """Return the budget for a `max-output`. Whoever states one above the default knows their client."""
         usual = cls()
         if not stated_limit:
             return usual
@@ -177,7 +179,7 @@ class Budget(NamedTuple):
 
 
 def head_of(data: bytes | bytearray, budget: Budget) -> bytes:
-    """As many whole lines as fit, or else as much of the first one."""
+    """Return as many whole lines as fit, or else as much of the first one."""
     if budget.holds(data):
         return bytes(data)
     head = bytes(data[: character_start(data, budget.size)])
@@ -186,7 +188,7 @@ def head_of(data: bytes | bytearray, budget: Budget) -> bytes:
 
 
 def tail_of(data: bytes | bytearray, budget: Budget) -> bytes:
-    """As many whole lines as fit, or else as much of the last one. `data` must not fit."""
+    """Return as many whole lines as fit, or else as much of the last one. `data` must not fit."""
     start = max(0, len(data) - budget.size)
     while start < len(data) and character_start(data, start) != start:
         start += 1
@@ -199,17 +201,14 @@ def next_call(id: str, offset: int, pattern: str | None = None) -> str:
     return f"call {READER} with {jsontext.compact(jsontext.present(id=id, offset=offset, pattern=pattern))}"
 
 
-# Some clients keep only about 4,000 characters of each end, so the marker stays that near to one. An eighth of the
-# budget is left for the marker, and for what a failure adds.
-_LONG_END, _SHORT_END = 0.77, 0.1
-
-
 class Transcript:
-    def __init__(self, budget: Budget, begin_output: Callable[[], Output], whole_up_to: Budget | None = None) -> None:
+    """A text for a model: whole if it fits, and otherwise its two ends, with all of it spooled."""
+
+    def __init__(self, budget: Budget, begin_output: Callable[[], SpooledOutput], whole_up_to: Budget | None = None) -> None:
         self._budget = budget
         self._whole_up_to = whole_up_to or budget
         self._begin_output = begin_output
-        self._output: Output | None = None
+        self._output: SpooledOutput | None = None
         self._head = b""
         self._data = bytearray()  # once it is spooled, only the end
         self._total = 0
@@ -220,7 +219,7 @@ class Transcript:
 
     @property
     def paged(self) -> Json | None:
-        """What the result says of the spooled text."""
+        """The `id` and `bytes` of the spooled text, for the result."""
         output = self._output
         return {"id": output.id, "bytes": output.size} if output and not output.is_lost else None
 
@@ -236,7 +235,7 @@ class Transcript:
             self._output.append(bytes(self._data))
 
     def text(self, end_matters: bool) -> str:
-        """Less its trailing newlines."""
+        """Return the text to show, less its trailing newlines. If it is cut, the end that matters is the longer."""
         if not self._output:
             return self._data.decode().rstrip("\n")
         head = head_of(self._head, self._budget.share(_SHORT_END if end_matters else _LONG_END))
@@ -247,7 +246,7 @@ class Transcript:
         return "\n".join([head.decode().removesuffix("\n"), marker, tail.decode()]).rstrip("\n")
 
 
-def _how_to_go_on(output: Output, offset: int) -> str:
+def _how_to_go_on(output: SpooledOutput, offset: int) -> str:
     if output.is_lost:
         why = f"the server could not write to its disk ({output.fault})" if output.fault else "others took the room"
         return f"They were not kept, because {why}. To see them, ask the tool for less."

@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anyio import to_thread
-
+from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.base import text
 from mcpsh.base.jsontext import Json
 from mcpsh.calls import arguments, paging
 from mcpsh.calls.caller import Caller
-from mcpsh.calls.classify import Success
+from mcpsh.calls.failures import Success
 from mcpsh.calls.failures import Failed, Failure
 from mcpsh.calls.paging import READER, Budget, Expired, Readable, Spool, character_start
 from mcpsh.script.registry import READ_TOOL
@@ -38,7 +37,7 @@ Finder = Callable[[str, str], Readable]  # by an id and its owner. It may block,
 
 
 async def read(spool: Spool, elsewhere: Finder | None, caller: Caller, budget: Budget, given: Json) -> Success:
-    """Raises Failed."""
+    """Return the page that `given` asks for, from the spool or from `elsewhere`. Raises Failed."""
 
     def find(id: str) -> Readable:
         try:
@@ -48,8 +47,9 @@ async def read(spool: Spool, elsewhere: Finder | None, caller: Caller, budget: B
                 raise
             return elsewhere(id, caller.name)
 
-    values = arguments.bind(READ_TOOL, given, lambda: arguments.Roots(Path(), {})).values
-    return await to_thread.run_sync(partial(_read, find, budget, **values), limiter=spool.readers)
+    values = arguments.bind(READ_TOOL, given).values
+    async with spool.readers:
+        return await uninterrupted(in_thread(partial(_read, find, budget, **values)))
 
 
 def _read(find: Callable[[str], Readable], budget: Budget, id: str, offset: int, pattern: str | None = None) -> Success:
@@ -100,7 +100,7 @@ def _search(output: Readable, start: int, pattern: str, budget: Budget) -> tuple
 
 
 def _matches(output: Readable, start: int, pattern: "regex.Pattern[str]") -> Iterator[tuple[int, str | None]]:
-    """Each matching line with its offset, or an excerpt of a long one. None marks how far the search has come."""
+    """Yield each matching line with its offset, or an excerpt of it. None marks how far the search has come."""
     while start < output.size:
         yield start, None
         data = paging.head_of(output.read(start, _BLOCK_BYTES + 4), Budget(_BLOCK_BYTES, _BLOCK_BYTES))

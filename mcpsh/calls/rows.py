@@ -6,7 +6,6 @@ from typing import Any
 
 from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.notes import TooManyRows, WrongOutput, number_in
 from mcpsh.schema import params
 from mcpsh.schema.fields import leaf_fields, put_field
 from mcpsh.schema.messages import describe_schema
@@ -14,21 +13,36 @@ from mcpsh.schema.messages import describe_schema
 Cells = list[str | None]  # None for an empty cell with no quotes, which is how databases write NULL
 Column = tuple[tuple[str, ...], Json, bool]  # its path in a row, its schema, and whether it is required
 
-# Not the csv module: that cannot tell "" from nothing, and its limit on a cell's size is process-wide.
-_CSV_CELL = re.compile(r'(?:"((?:[^"]++|"")*+)"|(?!")([^,\r\n]*+))(,|\r\n|\n|\r|\Z)')
-_TSV_LINE = re.compile(r"[^\r\n]+")
+# The csv module will not do: it cannot tell "" from nothing, and its limit on a cell's size is process-wide.
+_CSV_CELL = r'(?:"((?:[^"]++|"")*+)"|(?!")([^,\r\n]*+))(,|\r\n|\n|\r|\Z)'
+_TSV_LINE = r"[^\r\n]+"
 _MOST_ESCAPING = 3  # how many times longer JSON is with its non-ASCII text escaped
 _TRUTH = dict.fromkeys(("true", "t", "1"), True) | dict.fromkeys(("false", "f", "0"), False)
 
 
+class WrongRows(Exception):
+    """The rows do not fit their field."""
+
+
+class TooManyRows(Exception):
+    """The rows cannot fit the output limit, so they are not worth reading."""
+
+
+def number_in(word: str) -> float | None:
+    """Read a number as shell tools print them: `wc` pads its counts, and `bc` drops the zero before the point."""
+    if not re.fullmatch(r"\s*-?(\d{1,18}|\d{0,18}\.\d+)\s*", word, re.ASCII):
+        return None
+    return float(word) if "." in word else int(word)
+
+
 def from_json(name: str, content: str, items: Json, limit: int, mask: Callable[[str], str]) -> list[Any]:
-    """One array, or one value after another as in JSON Lines."""
+    """Return the rows in one JSON array, or in one value after another as in JSON Lines."""
     if len(content) - sum(map(content.count, " \t\r\n")) > limit * _MOST_ESCAPING:
         raise TooManyRows
     try:
         values = jsontext.parse_all(mask(content))
     except ValueError as error:
-        raise WrongOutput(f"The rows for {name} cannot be read as JSON: {error}.") from None
+        raise WrongRows(f"The rows for {name} cannot be read as JSON: {error}.") from None
     rows = [row for value in values for row in (value if isinstance(value, list) else [value])]
     flags = [path[0] for path, part, _ in leaf_fields(items) if len(path) == 1 and part.get("type") == "boolean"]
     for row in rows if flags else ():
@@ -40,6 +54,7 @@ def from_json(name: str, content: str, items: Json, limit: int, mask: Callable[[
 def from_table(
     name: str, content: str, items: Json, is_csv: bool, has_header: bool, mask: Callable[[str], str]
 ) -> Iterator[Any]:
+    """Yield the rows of a TSV or CSV table, typed by the schema `items`."""
     table = (row for row in (_csv(name, content) if is_csv else _tsv(content)) if not _is_blank(row))
     is_scalar = items.get("type", "object") != "object"
     columns: list[Column] = [((name,), items, True)] if is_scalar else list(leaf_fields(items))
@@ -49,19 +64,19 @@ def from_table(
         if len(cells) > len(columns):
             known = ", ".join(".".join(path) for path, _, _ in columns) or "none"
             surplus = f"column {len(columns) + 1} is one too many. The columns are: {text.shorten(known, 400)}"
-            raise WrongOutput(f"In row {number} of {name}, {surplus}.")
+            raise WrongRows(f"In row {number} of {name}, {surplus}.")
         row: Json = {}
         for index, column in enumerate(columns):
             try:
                 _fill(row, column, cells[index] if index < len(cells) else None, index < len(cells), mask)
             except ValueError as error:
                 where = f"row {number} of {name}, column {text.shorten('.'.join(column[0]))}"
-                raise WrongOutput(f"In {where}: {error}, expected {describe_schema(column[1])}.") from None
+                raise WrongRows(f"In {where}: {error}, expected {describe_schema(column[1])}.") from None
         yield row[name] if is_scalar else row
 
 
 def _is_blank(cells: Cells) -> bool:
-    """A line of only separators is not: a database writes it for a row of NULLs."""
+    """Return whether a line is blank. One of only separators is not: a database writes that for a row of NULLs."""
     return len(cells) == 1 and (cells[0] is None or cells[0].isspace())
 
 
@@ -93,34 +108,34 @@ def _typed(cell: str, types: list[str]) -> Any:
 
 
 def _named(name: str, header: list[str], declared: list[Column]) -> list[Column]:
-    """A column that no tag declares is kept, as text."""
+    """Return the columns in the order of the header. One that no tag declares is kept, as text."""
     exact = {".".join(column[0]): column for column in declared}
     any_case = {title.lower(): column for title, column in exact.items()}
     columns = [exact.get(title) or any_case.get(title.lower()) or ((title,), {}, False) for title in header]
     seen = set()
     for path, _, _ in columns:
         if path in seen and path != ("",):  # spreadsheets write empty columns
-            raise WrongOutput(f"The header of {name} has the column {text.quoted('.'.join(path))} twice.")
+            raise WrongRows(f"The header of {name} has the column {text.quoted('.'.join(path))} twice.")
         seen.add(path)
     for path in (path for path, _, required in declared if required and path not in seen):
-        raise WrongOutput(f"The header of {name} has no column {'.'.join(path)}, only {text.quoted(header)}.")
+        raise WrongRows(f"The header of {name} has no column {'.'.join(path)}, only {text.quoted(header)}.")
     return columns
 
 
 def _tsv(content: str) -> Iterator[Cells]:
-    for line in _TSV_LINE.finditer(content):
+    for line in re.finditer(_TSV_LINE, content):
         yield [cell or None for cell in line[0].split("\t")]
 
 
 def _csv(name: str, content: str) -> Iterator[Cells]:
-    position = 0
+    position, cell = 0, re.compile(_CSV_CELL)
     row: Cells = []
     while position < len(content) or row:
-        found = _CSV_CELL.match(content, position)
+        found = cell.match(content, position)
         if not found:
             line = content.count("\n", 0, position) + 1
             cause = "its closing quote is missing, or text follows it"
-            raise WrongOutput(f"In line {line} of the CSV for {name}, column {len(row) + 1}: {cause}.")
+            raise WrongRows(f"In line {line} of the CSV for {name}, column {len(row) + 1}: {cause}.")
         row.append(found[2] or None if found[1] is None else found[1].replace('""', '"'))
         position = found.end()
         if found[3] != ",":

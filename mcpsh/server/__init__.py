@@ -1,1 +1,1 @@
-"""The server, its mounts and their reloads, and the method handlers. Transports pass messages in."""
+"""The server and the protocol's methods. Transports pass messages in through a `Dispatcher`."""

@@ -1,1 +1,4 @@
-"""The resident bash: it sources a script once and runs its functions in forked workers."""
+"""The bash engine: a resident shell sources a script once, and forked workers run its functions.
+
+Nothing here knows about MCP.
+"""

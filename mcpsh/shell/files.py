@@ -1,15 +1,15 @@
-"""Reading and deleting files that bash made, whatever modes the script gave them."""
+"""Files in a shell's private folder, which the script can also reach and may have changed."""
 
 import os
 import shutil
 import stat
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
 
 def open_as(is_expected: Callable[[int], bool], path: str, flags: int) -> int:
-    """A confined script may have put a link in its place, or something that would keep us waiting."""
+    """Open a file whose mode passes `is_expected`. A sandboxed script may have put a link or a FIFO in its place."""
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
     if not is_expected(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -17,13 +17,21 @@ def open_as(is_expected: Callable[[int], bool], path: str, flags: int) -> int:
     return descriptor
 
 
-def _chmod(path: str, mode: int, parent: int | None = None) -> None:
-    """On macOS a confined script cannot change modes outside, so a link that it swaps in must not lead us there."""
-    os.chmod(path, mode, dir_fd=parent, follow_symlinks=os.chmod not in os.supports_follow_symlinks)
+def make_fifo_to_write(path: str, resources: ExitStack) -> int:
+    """Make a FIFO and return a descriptor for writing to it. `resources` closes and deletes it."""
+    os.mkfifo(path, 0o600)
+    resources.callback(unlink, path)
+    reader = open_as(stat.S_ISFIFO, path, os.O_RDONLY)  # a FIFO opens for writing only while it has a reader
+    try:
+        writer = open_as(stat.S_ISFIFO, path, os.O_WRONLY)
+    finally:
+        os.close(reader)
+    resources.callback(os.close, writer)
+    return writer
 
 
 def take(path: str) -> BinaryIO:
-    """Open a file, and delete its name."""
+    """Open a file for reading, and delete its name."""
     try:
         return open(open_as(stat.S_ISREG, path, os.O_RDONLY), "rb")
     except PermissionError:  # the script's umask
@@ -34,7 +42,7 @@ def take(path: str) -> BinaryIO:
 
 
 def take_text(path: str) -> str | None:
-    """None if there is no such file."""
+    """Read a file and delete it. Return None if there is no such file."""
     with suppress(FileNotFoundError), take(path) as file:
         return os.fsdecode(file.read())
     return None
@@ -46,6 +54,7 @@ def unlink(path: str) -> None:
 
 
 def remove_folder(folder: str) -> None:
+    """Delete a folder with all that is in it, whatever modes a tool gave its contents."""
     try:
         os.rmdir(folder)
         return
@@ -60,3 +69,8 @@ def remove_folder(folder: str) -> None:
                     if not stat.S_ISLNK(os.lstat(child, dir_fd=parent).st_mode):
                         _chmod(child, 0o700, parent)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _chmod(path: str, mode: int, parent: int | None = None) -> None:
+    """Change a mode without following a link, which could lead out of a sandbox on macOS."""
+    os.chmod(path, mode, dir_fd=parent, follow_symlinks=os.chmod not in os.supports_follow_symlinks)

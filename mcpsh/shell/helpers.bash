@@ -17,8 +17,8 @@ __mcpsh_next_message() {
   __mcpsh_message=$__mcpsh_pid-$__mcpsh_sent
 }
 
-# A message is a file of its own, announced by one short line: pipes keep only short writes whole when
-# several jobs write at once. The file names the helper, and the line that called it.
+# Send a message to the host, as a file that one short line announces: pipes keep only short writes whole
+# when several processes write at once. The file names the helper, and the line that called it.
 __mcpsh_post() {
   builtin printf '%s\0' "${FUNCNAME[1]}" "${BASH_SOURCE[2]-}" "${BASH_LINENO[1]}" "$@" \
     >|"$__mcpsh_folder/message-$__mcpsh_message" || __mcpsh_message=lost
@@ -31,7 +31,7 @@ __mcpsh_copy_attachment() {
   builtin command -p head -c 16777217 >|"$__mcpsh_folder/attachment-$__mcpsh_message"
 }
 
-# Before an `exit` that must end the whole call. A subshell cannot make its parents exit, so it kills
+# End the call's other shells, before an `exit`. A subshell cannot make its parents exit, so it kills
 # them with a signal that scripts leave alone; bash still runs EXIT traps. It outlives the worker, so
 # that even a parent that survives the signal keeps waiting for it and never runs its next command.
 __mcpsh_stop_parents() {
@@ -68,8 +68,8 @@ __mcpsh_find_answer() {
   builtin return 1
 }
 
-# The host answers only questions whose NAME it has checked. A variable declared with -i would evaluate
-# the answer as arithmetic, so it gets only digits.
+# Set the variable NAME, which the host has checked, to the answer. A variable declared with -i would
+# evaluate the answer as arithmetic, so it gets only digits.
 __mcpsh_assign_answer() {
   builtin eval "$1=1+1"
   if [[ ${!1} == 2 && ${__mcpsh_answers[__mcpsh_found]#-} == *[!0-9]* ]]; then
@@ -80,8 +80,10 @@ __mcpsh_assign_answer() {
   builtin return "${__mcpsh_statuses[__mcpsh_found]}"
 }
 
-# The host names its helpers in $5. This is all that most of them do; the others are defined again below.
-for __mcpsh_name in $5; do
+# Define every helper to pass its arguments on. Those that do more are defined again below.
+__mcpsh_helpers='mcp_ask mcp_attach mcp_fail mcp_link mcp_log mcp_message mcp_notify mcp_progress mcp_request'
+__mcpsh_helpers+=' mcp_rows mcp_set mcp_supports'
+for __mcpsh_name in $__mcpsh_helpers; do
   eval "$__mcpsh_name"'() { __mcpsh_next_message; __mcpsh_post "$@"; } 2>/dev/null'
 done
 

@@ -1,50 +1,190 @@
-"""Gets a script ready to be sourced: checks its syntax, and makes a copy if the file is not what to source.
+"""Starts the bash that sources a script, and the watchdog that cleans up if the host dies.
 
-Starts the bash that will source a script, and learns of its end.
+Everything here blocks, and nothing imports asyncio. So `serve` can start bash first, and do its slow imports while
+the script loads.
 """
 
-import asyncio
 import fcntl
 import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
+import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
-from mcpsh.shell import waiting
-from mcpsh.shell.manifest import SOURCE_THE_SCRIPT
+from mcpsh.shell import files
+
+RUNTIME = Path(__file__).resolve().parent
+RUNTIME_FILES = [f"{RUNTIME}/{name}.bash" for name in ("runtime", "helpers", "loading", "tracing")]
+SOURCE_THE_SCRIPT = 'source "$__mcpsh_script"'
+# This is one line, so that bash has parsed all of it before the script can define an alias.
+_BOOTSTRAP = (
+    'for __mcpsh_file in "${@:6}"; do source "$__mcpsh_file"; done; set -T --; '
+    'trap "$__mcpsh_on_return" RETURN; trap "$__mcpsh_on_command" DEBUG; '
+    f"{SOURCE_THE_SCRIPT}; __mcpsh_after_script"
+)
+# These variables would change how bash starts, or hand it tools that the script never defined.
+_WITHHELD_NAMES = ("BASH_ENV", "SHELLOPTS", "BASHOPTS", "POSIXLY_CORRECT")
+_WITHHELD_PREFIXES = tuple(way + name for way in ("BASH_FUNC_", "__BASH_FUNC<") for name in ("tool_", "run_mcp_"))
+_OUR_DESCRIPTORS = range(55, 58)
+
+_WATCHDOG_BASH = 'trap "" INT HUP TERM; { read -r || exec "$@"; } <&0 &'
+_WATCHDOG_PYTHON = (
+    "import sys; sys.path.append(sys.argv[1]); import mcpsh.shell.process_tree as it; it.clean_up(*sys.argv[2:])"
+)
+_WATCHDOG_EXIT_SECONDS = 2.0
 
 
-class Staged(NamedTuple):
-    name: str  # what to give `source`, and so what BASH_SOURCE holds
-    start_in: Path
+class Confinement(Protocol):
+    """A sandbox, as far as starting bash needs to know it."""
+
+    def wrap(
+        self, command: list[str], environment: Mapping[str, str], folder: str
+    ) -> tuple[list[str], Mapping[str, str]]: ...
+
+    def close(self) -> None: ...
 
 
-def stage(script: Path, content: bytes, folder: str, cwd: Path) -> Staged:
-    cleaned = text.as_unix(content)
-    if cleaned == content == text.read_bytes(script, "the script"):
-        return Staged(str(script), cwd)
-    # BASH_SOURCE must lead to the real script, or it could not find the files beside it. So the name climbs
-    # through more `..` than any real folder has parents. From a folder just that deep it reaches the copy,
-    # and from anywhere else it passes the root and reaches the original.
-    depth = max(len(cwd.parts), len(script.parts)) + 16
-    start_in = Path(folder, "clean", *["_"] * depth)
-    name = "../" * depth + str(script.relative_to("/"))
-    copy = Path(os.path.normpath(start_in / name))
-    start_in.mkdir(parents=True)
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.write_bytes(b"__mcpsh_come_home; " + cleaned)
-    return Staged(name, start_in)
+class Launch(NamedTuple):
+    """How to start the bash for one script."""
+
+    script: Path  # absolute
+    content: bytes
+    bash: str
+    cwd: Path
+    environment: Mapping[str, str]
+    takeover: str  # a function that the script may call to start a main loop; we serve from there instead
+    as_main: bool  # whether $0 equals BASH_SOURCE, so that main guards fire
+    confinement: Confinement | None = None
+
+
+class Spawned:
+    """A bash that has begun to source its script, with the host's ends of its pipes. `BashProcess` takes it over."""
+
+    def __init__(self, launch: Launch) -> None:
+        """Start it. Raises McpshError, and then leaves nothing behind."""
+        self.launch = launch
+        self.resources = ExitStack()  # all that the host holds, which includes the next two
+        self.lifeline = self.resources.enter_context(ExitStack())  # closing it lets the shell run its EXIT trap
+        self.fork_server_line = self.resources.enter_context(ExitStack())  # closing it lets the fork server exit
+        try:
+            self.folder = os.path.abspath(tempfile.mkdtemp(prefix="mcpsh-"))
+        except OSError as error:
+            fix = "Free some space, or set TMPDIR."
+            raise McpshError(f"cannot make a temporary folder: {error}", fix) from None
+        try:
+            check_syntax(launch.bash, launch.script, text.as_unix(launch.content))
+            self._spawn()
+        except BaseException as error:
+            self.resources.close()
+            files.remove_folder(self.folder)
+            if isinstance(error, OSError):
+                raise McpshError(f"cannot start {launch.bash}: {error}") from None
+            raise
+
+    def _spawn(self) -> None:
+        launch = self.launch
+        source_name, start_in = _stage(launch, self.folder)
+        parent, _, name = source_name.rpartition("/")
+        zero = source_name if launch.as_main else f"{parent}/./{name}"
+        self.script_names = (zero, source_name)  # what bash calls the script
+        _stop_passing_on_ignored_signals()
+        self.fork_orders = files.make_fifo_to_write(f"{self.folder}/orders", self.fork_server_line)
+        with ExitStack() as theirs:
+            their_lifeline, lifeline = os.pipe()
+            theirs.callback(os.close, their_lifeline)
+            self.lifeline.callback(os.close, lifeline)
+            self.output, their_output = self._open_pipe(theirs)
+            self.events, their_events = self._open_pipe(theirs)
+            self.trace, their_trace = self._open_pipe(theirs)
+            if their_trace in _OUR_DESCRIPTORS:
+                their_trace = fcntl.fcntl(their_trace, fcntl.F_DUPFD_CLOEXEC, _OUR_DESCRIPTORS.stop)
+                theirs.callback(os.close, their_trace)
+            arguments = [self.folder, source_name, str(launch.cwd), launch.takeover, str(their_trace)]
+            command = [launch.bash, "--norc", "--noprofile", "-c", _BOOTSTRAP, zero, *arguments, *RUNTIME_FILES]
+            environment: Mapping[str, str] = {
+                name: value
+                for name, value in launch.environment.items()
+                if name not in _WITHHELD_NAMES and not name.startswith(_WITHHELD_PREFIXES)
+            }
+            if launch.confinement:
+                self.resources.callback(launch.confinement.close)
+                command, environment = launch.confinement.wrap(command, environment, self.folder)
+            self.process = subprocess.Popen(
+                command,
+                stdin=their_lifeline,
+                stdout=their_events,
+                stderr=their_output,
+                pass_fds=[their_trace],
+                cwd=start_in,
+                env=environment,
+                start_new_session=True,
+            )
+        try:
+            self.watchdog = Watchdog(launch.bash, self.process.pid, self.folder)
+        except BaseException:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            raise
+
+    def _open_pipe(self, theirs: ExitStack) -> tuple[int, int]:
+        reading, writing = os.pipe()
+        theirs.callback(os.close, writing)
+        self.resources.callback(os.close, reading)
+        os.set_blocking(reading, False)
+        return reading, writing
+
+
+class Watchdog:
+    """A process that ends a shell's processes and removes its folder if the host dies.
+
+    It waits as a small bash, an orphan in a session of its own, so that what kills the host's group or tree misses
+    it. Only when it has work does it become a Python, which has nothing but the standard library and this package.
+    """
+
+    def __init__(self, bash: str, session: int, folder: str) -> None:
+        clean_up = [sys.executable, "-I", "-S", "-c", _WATCHDOG_PYTHON, str(RUNTIME.parents[1]), str(session), folder]
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            try:
+                subprocess.run(
+                    [bash, "--norc", "-c", _WATCHDOG_BASH, "mcpsh-watchdog", *clean_up],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    env={},
+                    start_new_session=True,
+                )
+            except OSError:
+                self._line.close()
+                raise
+
+    def dismiss(self) -> None:
+        """Tell it to exit without cleaning up, and wait until it has."""
+        with self._line, suppress(OSError):
+            self._line.settimeout(_WATCHDOG_EXIT_SECONDS)
+            self._line.sendall(b"\n")
+            self._line.recv(1)
+
+
+def find_bash(name: str, path: str | None) -> str:
+    found = shutil.which(name, path=path) or (name == "bash" and shutil.which(name, path=os.defpath))
+    if not found:
+        raise McpshError(f"cannot find bash as {name!r}", "Install bash 3.2 or later, or name it with --bash.")
+    return os.path.abspath(found)
 
 
 def check_syntax(bash: str, file: Path, content: bytes) -> None:
+    """Raise ScriptError if bash cannot parse `content`. Nothing in it is run."""
     command = [bash, "--norc", "-n", "-O", "extglob"]  # the script may turn extglob on itself
     with tempfile.TemporaryFile() as copy:  # bash reads a pipe one byte at a time
         copy.write(content)
@@ -58,104 +198,30 @@ def check_syntax(bash: str, file: Path, content: bytes) -> None:
         raise ScriptError(Diagnostic(Location(file, int(line)), text.one_line(cause), fix))
 
 
-RUNTIME = Path(__file__).resolve().parent
-RUNTIME_FILES = [str(RUNTIME / f"{name}.bash") for name in ("runtime", "helpers", "loading", "trailing")]
+def _stage(launch: Launch, folder: str) -> tuple[str, Path]:
+    """Return the name to give `source`, and the folder to start in.
 
-# One line, so that bash has parsed all of it before the script can define an alias.
-_BOOTSTRAP = (
-    'for __mcpsh_file in "${@:7}"; do source "$__mcpsh_file"; done; set -T --; '
-    'trap "$__mcpsh_on_return" RETURN; trap "$__mcpsh_on_command" DEBUG; '
-    f"{SOURCE_THE_SCRIPT}; __mcpsh_after_script"
-)
-# These would change how bash starts, or hand it tools that the script never defined.
-_WITHHELD = re.compile(r"BASH_ENV|SHELLOPTS|BASHOPTS|POSIXLY_CORRECT|(BASH_FUNC_|__BASH_FUNC<)(tool_|run_mcp_).*")
-_OUR_DESCRIPTORS = range(55, 58)
-_POLL_SECONDS = 0.05
-
-
-class Confinement(Protocol):
-    def wrap(
-        self, command: list[str], environment: Mapping[str, str], folder: str
-    ) -> tuple[list[str], Mapping[str, str]]: ...
-
-    def close(self) -> None: ...
+    If the file has CRLF line ends or a BOM, or no longer holds `launch.content`, the name leads to a clean copy.
+    """
+    script, cleaned = launch.script, text.as_unix(launch.content)
+    if cleaned == launch.content == text.read_bytes(script, "the script"):
+        return str(script), launch.cwd
+    # BASH_SOURCE must lead to the real script, or it could not find the files beside it. So the name climbs
+    # through more `..` than any real folder has parents. From a folder just that deep it reaches the copy,
+    # and from anywhere else it passes the root and reaches the original.
+    depth = max(len(launch.cwd.parts), len(script.parts)) + 16
+    start_in = Path(folder, "clean", *["_"] * depth)
+    name = "../" * depth + str(script.relative_to("/"))
+    copy = Path(os.path.normpath(start_in / name))
+    start_in.mkdir(parents=True)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_bytes(b"__mcpsh_come_home; " + cleaned)
+    return name, start_in
 
 
-class Launch(NamedTuple):
-    script: Path  # absolute
-    content: bytes
-    bash: str
-    cwd: Path
-    environment: Mapping[str, str]
-    takeover: str  # a function that the script may call to start a main loop; we serve from there instead
-    helpers: Sequence[str]  # the functions that pass their words on to the host
-    as_main: bool  # whether $0 equals BASH_SOURCE, so that main guards fire
-    confinement: Confinement | None = None
-
-
-def find_bash(name: str, path: str | None) -> str:
-    found = shutil.which(name, path=path) or (name == "bash" and shutil.which(name, path=os.defpath))
-    if not found:
-        raise McpshError(f"cannot find bash as {name!r}", "Install bash 3.2 or later, or name it with --bash.")
-    return os.path.abspath(found)
-
-
-class Ends(NamedTuple):
-    """Bash's ends of its pipes."""
-
-    lifeline: int
-    events: int
-    output: int
-    trail: int
-
-
-def name_as_zero(launch: Launch, staged: Staged) -> str:
-    folder, _, name = staged.name.rpartition("/")
-    return staged.name if launch.as_main else f"{folder}/./{name}"
-
-
-def stop_passing_on_ignored_signals() -> None:
-    """A host started with `&` ignores these. Bash could never undo that, and everything would look like a job."""
+def _stop_passing_on_ignored_signals() -> None:
+    """Catch INT and QUIT if they are ignored, as in a host started with `&`. Bash could never undo the ignoring."""
     for number in (signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) is signal.SIG_IGN:
             with suppress(ValueError):  # not the main thread
                 signal.signal(number, lambda *_: None)
-
-
-def spawn(launch: Launch, staged: Staged, folder: str, ends: Ends) -> subprocess.Popen[bytes]:
-    """This blocks."""
-    is_in_the_way = ends.trail in _OUR_DESCRIPTORS
-    passed = fcntl.fcntl(ends.trail, fcntl.F_DUPFD_CLOEXEC, _OUR_DESCRIPTORS.stop) if is_in_the_way else ends.trail
-    arguments = [folder, staged.name, str(launch.cwd), launch.takeover, " ".join(launch.helpers), str(passed)]
-    command = [launch.bash, "--norc", "--noprofile", "-c", _BOOTSTRAP, name_as_zero(launch, staged)]
-    command += [*arguments, *RUNTIME_FILES]
-    env: Mapping[str, str] = {
-        name: value for name, value in launch.environment.items() if not _WITHHELD.fullmatch(name)
-    }
-    try:
-        if launch.confinement:
-            command, env = launch.confinement.wrap(command, env, folder)
-        return subprocess.Popen(
-            command,
-            stdin=ends.lifeline,
-            stdout=ends.events,
-            stderr=ends.output,
-            pass_fds=[passed],
-            cwd=staged.start_in,
-            env=env,
-            start_new_session=True,
-        )
-    finally:
-        if is_in_the_way:
-            os.close(passed)
-
-
-def watch(process: subprocess.Popen[bytes]) -> asyncio.Future[int]:
-    """Its exit status."""
-
-    async def poll() -> int:
-        while (status := process.poll()) is None:
-            await asyncio.sleep(_POLL_SECONDS)
-        return status
-
-    return waiting.start_thread(process.wait) or asyncio.create_task(poll())

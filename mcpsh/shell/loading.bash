@@ -1,5 +1,5 @@
 # shellcheck disable=SC2154  # the other .bash files set some variables
-# Takes over when the script has been sourced: tells the host what it defined, and starts the foreman.
+# Takes over when the script has been sourced: tells the host what it defined, and starts the fork server.
 #
 # The script is sourced at the top level, not by a function: there its `declare` would make locals.
 
@@ -8,9 +8,9 @@ __mcpsh_script_text=$2
 [[ $2 == /* ]] || __mcpsh_script_text=$PWD/$2
 
 # The host cannot choose the number of a descriptor that it passes.
-eval "exec 55>&$6 $6>&-"
+eval "exec 55>&$5 $5>&-"
 
-# A cleaned copy of the script is opened from another folder, and calls this first.
+# Go to the working directory. A cleaned copy of the script is opened from another, and calls this first.
 __mcpsh_come_home() { builtin cd -- "$__mcpsh_home" || builtin exit; }
 
 # The script is about to call the function that would start its own main loop. Serve from there instead.
@@ -28,7 +28,7 @@ __mcpsh_take_over() {
   __mcpsh_finish_loading
 }
 
-# A key of the table in obstacles.py. The obstacle may be that we cannot use one of the two ways to say it.
+# Stop the load, with a key of LOAD_ERRORS in errors.py. The trouble may be that we cannot use one of the two ways to say it.
 __mcpsh_refuse() {
   builtin printf 'refused 0 %s\n' "$1" >&57 || builtin printf %s "$1" >|"$__mcpsh_folder/refused"
   builtin exit 1
@@ -37,7 +37,7 @@ __mcpsh_refuse() {
 __mcpsh_is_read_only() { ! builtin local "$1"; } 2>/dev/null
 
 # Undo, note or refuse whatever the script has set that we cannot work under.
-__mcpsh_make_room() {
+__mcpsh_undo_settings() {
   builtin unset -f builtin exec
   builtin enable : break command continue declare disown eval exec exit export jobs kill local printf read return \
     set shift shopt test trap umask unset wait
@@ -55,8 +55,8 @@ __mcpsh_make_room() {
   builtin export -n "${!__mcpsh_@}" # after `set -a`
 }
 
-# Most jobs show by keeping the trail open. This finds one that closed it.
-__mcpsh_find_last_job() {
+# Find a background process that has closed the trace. Most show by keeping it open.
+__mcpsh_find_last_background() {
   if [[ -o nounset ]]; then builtin set +u; __mcpsh_pid=$!; builtin set -u; else __mcpsh_pid=$!; fi
   ! builtin kill -0 "$__mcpsh_pid" 2>/dev/null || __mcpsh_holds=yes
 }
@@ -91,18 +91,18 @@ __mcpsh_describe_functions() {
 }
 
 __mcpsh_finish_loading() {
-  __mcpsh_make_room
+  __mcpsh_undo_settings
   exec 55>&-
   builtin trap -p EXIT >|"$__mcpsh_folder/exit-trap"
-  __mcpsh_find_last_job
+  __mcpsh_find_last_background
   # A handler, not '': children would inherit an ignored signal.
   builtin trap 'builtin :' TERM INT HUP QUIT USR1 USR2
   __mcpsh_keep_stop_handler
-  # This subshell's end makes the foreman an orphan. Without -m, a job would ignore INT and QUIT for good.
+  # This subshell's end makes the fork server an orphan. Without -m, it would ignore INT and QUIT for good.
   (
     __mcpsh_take_orders_from "$__mcpsh_folder/orders"
     builtin set -m
-    (__mcpsh_run_foreman) >/dev/null 2>&1 &
+    (__mcpsh_run_fork_server) >/dev/null 2>&1 &
     builtin set +fmu -B
     builtin trap - ERR
     builtin umask 077

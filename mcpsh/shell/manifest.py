@@ -1,11 +1,6 @@
-# ruff: noqa: RUF001
-"""What trailing.bash saw of the script while it loaded: where it got to, and which files it sourced.
+"""What a script turned out to define, read from the files that loading.bash writes and from the load trace.
 
-What a script turned out to define, read from the files that loading.bash writes.
-
-What a script can set at its top level that the runtime can neither undo nor work under.
-
-Recognises what bash itself prints when a script goes wrong, such as `tools.sh: line 9: x: unbound variable`.
+The load trace is what tracing.bash saw while the script was sourced: where it got to, and which files it sourced.
 """
 
 import itertools
@@ -19,13 +14,16 @@ from typing import NamedTuple
 
 from mcpsh.base.errors import Location
 from mcpsh.shell import files
+from mcpsh.shell.launch import RUNTIME, SOURCE_THE_SCRIPT
 
-SOURCE_THE_SCRIPT = 'source "$__mcpsh_script"'
-_COMPUTED_WITH_ARGUMENTS = re.compile(r"(?:builtin |command )?(?:source|\.) \S*\$.* ")
+_RUNTIME = f"{RUNTIME}/"
+_COMPUTED_WITH_ARGUMENTS = r"(?:builtin |command )?(?:source|\.) \S*\$.* "
+# This is all that may follow a takeover without running anything at shutdown.
+_NOTHING_MORE = r'(?:[\s;}]|#.*|"?\$[@*?]"?|\b(?:fi|exit(?: \d+)?)\b)*+'
 
 
 class TraceStep(NamedTuple):
-    """A command that was about to run. Files are as bash names them."""
+    """One command that was about to run while the script loaded. Files are as bash names them."""
 
     file: str  # empty after the script's end
     line: int
@@ -40,13 +38,15 @@ class TraceStep(NamedTuple):
 
 
 class Sourced(NamedTuple):
+    """A file that the script sourced, and the step that did it."""
+
     file: str
     by: TraceStep
     number: int  # grows with time
 
 
-def parse_trace(trail: bytes | bytearray) -> list[TraceStep]:
-    fields = iter(os.fsdecode(bytes(trail)).split("\0"))
+def parse_trace(trace: bytes | bytearray) -> list[TraceStep]:
+    fields = iter(os.fsdecode(bytes(trace)).split("\0"))
     steps = []
     for file, line, function, word, command, depth, folder, frame, at in zip(*[fields] * 9, strict=False):
         with suppress(ValueError):  # a script can write anything to a descriptor that it inherited
@@ -55,7 +55,7 @@ def parse_trace(trail: bytes | bytearray) -> list[TraceStep]:
 
 
 def last_of_script(steps: list[TraceStep]) -> TraceStep | None:
-    """The last step before the EXIT trap, whose commands bash numbers afresh."""
+    """Return the last step before the EXIT trap, whose commands bash numbers afresh."""
     last = None
     for step in steps:
         if step.file == "environment":  # an exported function, which has no lines
@@ -71,7 +71,7 @@ def last_of_script(steps: list[TraceStep]) -> TraceStep | None:
 
 
 def sourced_files(steps: list[TraceStep], with_functions: Collection[str]) -> list[Sourced]:
-    """In order. A file that only defines functions leaves no step, so it is sought among `with_functions`."""
+    """Return the sourced files in order. One that only defines functions leaves no step, but is in `with_functions`."""
     found = {
         number: after.file
         for number, (step, after) in enumerate(itertools.pairwise(steps))
@@ -88,13 +88,13 @@ def sourced_files(steps: list[TraceStep], with_functions: Collection[str]) -> li
             found[number] = file
             unplaced.remove(file)
     # What is left was sourced by a computed name and with arguments, most likely in a loop over a glob.
-    nameless = [n for n in silent if n not in found and _COMPUTED_WITH_ARGUMENTS.match(steps[n].command)]
+    nameless = [n for n in silent if n not in found and re.match(_COMPUTED_WITH_ARGUMENTS, steps[n].command)]
     found.update(zip(nameless, sorted(unplaced), strict=False))
     return [Sourced(found[number], steps[number], number) for number in sorted(found)]
 
 
 def _source_commands(steps: list[TraceStep]) -> Iterator[int]:
-    """Less the echoes: in our RETURN trap, BASH_COMMAND may again be the `source` that is returning."""
+    """Yield the index of each `source` step, once. In our RETURN trap, BASH_COMMAND may be that command again."""
     running: dict[int, TraceStep] = {}  # by depth
     for number, step in enumerate(steps):
         began = running.pop(step.depth, None)
@@ -103,33 +103,35 @@ def _source_commands(steps: list[TraceStep]) -> Iterator[int]:
             yield number
 
 
-_RUNTIME = f"{Path(__file__).resolve().parent}/"
-# What may follow a takeover without running anything at shutdown
-_NOTHING_MORE = re.compile(r'(?:[\s;}]|#.*|"?\$[@*?]"?|\b(?:fi|exit(?: \d+)?)\b)*+')
-
-
 class Inclusion(NamedTuple):
+    """A sourced file, by its real path."""
+
     file: Path
     at: Location  # of the `source` command
 
 
 class Takeover(NamedTuple):
+    """The point at which a legacy script called its main loop, and we took over."""
+
     line: int  # of the entry script's command that led to it
     original: Location | None  # where the script defined the function that was replaced
 
 
 class Manifest(NamedTuple):
+    """What a script had defined when it finished loading."""
+
     functions: Mapping[str, Location]  # in the order of their definition
     variables: Mapping[str, str]  # for an array, its first element
     inclusions: list[Inclusion]
     takeover: Takeover | None
-    holds_resources: bool = False  # an EXIT trap, a descriptor or a process: a second copy could clash with it
+    helpers: list[str]  # the names of the runtime's helpers
+    holds_resources: bool  # an EXIT trap, a descriptor or a process: a second copy could clash with it
 
 
 def read_manifest(
     folder: str, steps: list[TraceStep], locate: Callable[[str], Path], script: str, main_loop: str
 ) -> Manifest:
-    """`locate` turns bash's name for a file into a path. `script` is the entry script's text."""
+    """Read the manifest. `locate` turns bash's name for a file into a path, and `script` is the script's text."""
     fields = _take(folder, "variables").split("\0")
     variables = dict(zip(fields[::2], fields[1::2], strict=False))
     lines = [line for line in _take(folder, "functions").split("\n") if line and not line.startswith("__mcpsh_")]
@@ -144,12 +146,13 @@ def read_manifest(
         _, line, file = _definition(variables.get("__mcpsh_original", ""))
         takeover = Takeover(int(variables["__mcpsh_taken_at"]), Location(locate(file), line) if file else None)
         rest = "\n".join(script.split("\n")[takeover.line - 1 :]).partition(main_loop)[2]
-        holds_resources |= variables["__mcpsh_taken_depth"] != "1" or not _NOTHING_MORE.fullmatch(rest)
+        holds_resources |= variables["__mcpsh_taken_depth"] != "1" or not re.fullmatch(_NOTHING_MORE, rest)
     return Manifest(
         {name: Location(locate(places[name][0]), places[name][1]) for name in order},
         {name: value for name, value in variables.items() if not name.startswith("__mcpsh_")},
         inclusions,
         takeover,
+        variables.get("__mcpsh_helpers", "").split(),
         holds_resources,
     )
 
@@ -164,13 +167,13 @@ def _definition(line: str) -> tuple[str, int, str]:
 
 
 def _resolve(sourced: Sourced, locate: Callable[[str], Path]) -> Path:
-    """Two files may have had the same relative name, from different folders."""
+    """Return the path of a sourced file. Two files may have had the same relative name, from different folders."""
     is_relative = not sourced.file.startswith("/") and os.path.isfile(f"{sourced.by.folder}/{sourced.file}")
     return locate(f"{sourced.by.folder}/{sourced.file}" if is_relative else sourced.file)
 
 
 def _positions(sourced: list[Sourced]) -> dict[str, tuple[int, ...]]:
-    """Where each file would first stand in the entry script, if every `source` were replaced by its file."""
+    """Return where each file would first stand in the entry script, if every `source` were replaced by its file."""
     first: dict[str, tuple[int, ...]] = {}
     latest: dict[str, tuple[int, ...]] = {}
     for file, by, number in sourced:
@@ -179,67 +182,3 @@ def _positions(sourced: list[Sourced]) -> dict[str, tuple[int, ...]]:
     return first
 
 
-class LoadError(NamedTuple):
-    command: str  # a pattern for the command that is to blame
-    cause: str
-    fix: str
-
-
-def _read_only(name: str) -> LoadError:
-    cause = f"the script makes {name} read-only, and mcpsh sets it for each call"
-    return LoadError(rf"(readonly|declare|typeset) .*\b{name}\b", cause, "Give your variable another name.")
-
-
-# By the word that loading.bash refuses with
-LOAD_ERRORS = {
-    "restricted": LoadError(
-        r"set .*-\w*r",
-        "the script turns on restricted mode (`set -r`), in which mcpsh cannot capture output",
-        "Move `set -r` into the functions that need it.",
-    ),
-    "descriptors": LoadError(
-        r"ulimit .*-\w*n|exec .*5[67][<>]",
-        "the script closes descriptor 56 or 57, or puts them out of reach with `ulimit -n`",
-        "Leave descriptors 55 to 57 to mcpsh, or move that command into the functions that need it.",
-    ),
-    "limits": LoadError(
-        r"ulimit ",
-        "bash cannot fork or write a file after loading the script, as under a low `ulimit`",
-        "Move `ulimit` into the functions that need it, and check that the temporary folder has room.",
-    ),
-    "FUNCNEST": LoadError(
-        r".*\bFUNCNEST\b",
-        "the script fixes FUNCNEST so low that mcpsh cannot call a function",
-        "Make it 32 or more.",
-    ),
-    **{name: _read_only(name) for name in ("REPLY", "MCP_CALL_ID", "MCP_CALL_TMPDIR")},
-}
-
-
-# "line" as bash's message catalogues spell it
-_LINE = (
-    "line|Zeile|ligne|línea|línia|linha|liña|riga|regel|linje|rad|rivi|linia|linija|řádek|riadok|sor"
-    "|satır|baris|dòng|строка|рядок|ред|γραμμή|行|列|줄"
-)
-BASH_ERROR_PLACE = rf"(?:[a-z -]+: )?(?:(?:{_LINE}):? ?(?P<line>\d+)|第? ?\d+ ?(?:行|번째 줄|\. sor))\s?[:：] ?"
-
-
-def bash_error_pattern(files: Iterable[str], last_parts: Iterable[str]) -> re.Pattern[str]:
-    """Matches a diagnostic about one of the script's files: other programs say `line 3:` of their own input.
-
-    The group `nameless` is set where bash names no file, and so any other bash could have said it.
-    """
-    known, later = sorted(set(files)), sorted(set(last_parts))
-    names = [*_branches(known), *([f"^(?:.*/)?(?:{'|'.join(_branches(later))})"] if later else [])]
-    nameless = r"^(?P<nameless>(?:\S*/)?bash|environment)"
-    return re.compile(rf"(?:{'|'.join(names)}|{nameless}): (?:{BASH_ERROR_PLACE}|fork: ).*\n?", re.MULTILINE)
-
-
-def _branches(words: list[str]) -> Iterable[str]:
-    """Patterns that together match the sorted words. No two begin alike, so 500 words cost as little as one."""
-    for _, alike in itertools.groupby(words, lambda word: word[:1]):
-        group = list(alike)
-        first, last = min(group), max(group)  # all the others share what these two do
-        start = next((first[:index] for index, letter in enumerate(first) if letter != last[index]), first)
-        rests = [word[len(start) :] for word in group]
-        yield re.escape(start) + (f"(?:{'|'.join(_branches(rests))})" if len(rests) > 1 else "")

@@ -1,8 +1,4 @@
-"""Pipes and FIFOs on the event loop.
-
-This uses asyncio's own reader callbacks: anyio's registers a descriptor again, and wakes a task, for
-every read.
-"""
+"""Reading pipes and FIFOs on the event loop."""
 
 import asyncio
 import os
@@ -22,7 +18,7 @@ _LONGEST_POLL_SECONDS = 0.02
 
 
 class PipeReader:
-    """Hands what arrives on a non-blocking pipe or FIFO to `deliver`. Owns the descriptor."""
+    """Hands what arrives on a non-blocking pipe or FIFO to a function."""
 
     def __init__(self, descriptor: int, on_end: Callable[[], None] = lambda: None) -> None:
         self._descriptor = descriptor
@@ -33,7 +29,7 @@ class PipeReader:
 
     @property
     def is_reading(self) -> bool:
-        """False once every writer has closed the pipe."""
+        """Whether it has been started, and some process still has the pipe open for writing."""
         return self._deliver is not None
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
@@ -45,15 +41,16 @@ class PipeReader:
             self._deliver = None
             self._loop.remove_reader(self._descriptor)
 
+    def discard(self) -> None:
+        """Go on reading, but drop what arrives."""
+        if self._deliver:
+            self._deliver = lambda chunk: None
+
     def drain(self) -> None:
         """Read what is there now. This also finds the end of a FIFO, which kqueue does not announce."""
-        for _ in range(32):  # bounded, as a background job may write for ever
+        for _ in range(32):  # this is bounded, as a background process may write for ever
             if not self._read():
                 return
-
-    def close(self) -> None:
-        self.stop()
-        os.close(self._descriptor)
 
     def _read(self) -> bool:
         if not self._deliver:
@@ -72,8 +69,10 @@ class PipeReader:
 
 
 class _PolledReader(PipeReader):
-    """macOS's kqueue hears of a write to a FIFO only when it returns, and one of over 8,192 bytes returns only
-    when we have read some of it. So also look unasked: less often, the longer nothing has come.
+    """A reader for macOS that also polls, less often the longer nothing has come.
+
+    kqueue hears of a write to a FIFO only when that returns, and one of over 8,192 bytes returns only when we have
+    read some of it.
     """
 
     def start(self, deliver: Callable[[bytes], None]) -> None:
@@ -104,25 +103,16 @@ class _PolledReader(PipeReader):
 
 
 def make_fifo_to_read(path: str, on_end: Callable[[], None], resources: ExitStack) -> PipeReader:
+    """Make a FIFO and return its reader. `resources` closes and deletes it."""
     os.mkfifo(path, 0o600)
     try:
-        reader = (_PolledReader if _HAS_KQUEUE else PipeReader)(open_as(stat.S_ISFIFO, path, os.O_RDONLY), on_end)
-        resources.callback(reader.close)
+        descriptor = open_as(stat.S_ISFIFO, path, os.O_RDONLY)
+        resources.callback(os.close, descriptor)
+        reader = (_PolledReader if _HAS_KQUEUE else PipeReader)(descriptor, on_end)
+        resources.callback(reader.stop)
     finally:
-        resources.callback(unlink, path)  # before the close, so that nobody opens it with no reader
+        resources.callback(unlink, path)  # this runs before the close, so that nobody opens it with no reader
     return reader
-
-
-def make_fifo_to_write(path: str, resources: ExitStack) -> int:
-    os.mkfifo(path, 0o600)
-    resources.callback(unlink, path)
-    reader = open_as(stat.S_ISFIFO, path, os.O_RDONLY)  # a FIFO opens for writing only while it has one
-    try:
-        writer = open_as(stat.S_ISFIFO, path, os.O_WRONLY)
-    finally:
-        os.close(reader)
-    resources.callback(os.close, writer)
-    return writer
 
 
 class LineSplitter:

@@ -1,47 +1,222 @@
-"""The private folder that holds a resident shell's FIFOs, messages and per-call folders.
-
-The lanes of one resident shell: forked on demand, reused, and retired when idle.
-"""
+"""The worker slots of one resident shell, and the temporary folders of their calls."""
 
 import asyncio
 import itertools
 import os
 import signal
 import stat
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
-import anyio
-
-from mcpsh.base.errors import McpshError, NotStarted
-from mcpsh.shell import files, process_tree, waiting
-from mcpsh.shell.process_tree import ProcessTree, signal_groups
-from mcpsh.shell.request import Command, Exit, Receiver
-from mcpsh.shell.waiting import Deadline, Waiter
+from mcpsh.base.errors import NotStarted
+from mcpsh.base.waiting import Deadline, Waiter, in_thread
+from mcpsh.shell import files, process_tree
+from mcpsh.shell.launch import Spawned
+from mcpsh.shell.process_tree import ProcessTree
+from mcpsh.shell.request import HelperMessage, RunListener, RunRequest
 from mcpsh.shell.worker import Run, SlotEvent, SlotState, WorkerSlot
 
+_KEPT_SLOTS = 2  # one serves while the other forks its next worker
+_IDLE_SECONDS = 1.0  # after which any other slot is closed
+_FORK_SECONDS = 5.0  # how long a call waits for a worker
+_CHECK_SECONDS = 0.05
 _SWEEP_SECONDS = 0.1
+_SLOT_EVENTS = {each.encode(): each for each in (SlotEvent.BORN, SlotEvent.FORKED, SlotEvent.EXITED, SlotEvent.TOOK_OUTPUT)}
+
+
+class ShellGone(NotStarted):
+    """The resident shell has died before the function started, so another shell may run it."""
+
+
+class Pool:
+    """Gives each run a worker slot. Slots are forked on demand, reused, and closed when they are idle."""
+
+    def __init__(self, spawned: Spawned, tree: ProcessTree) -> None:
+        self.folder = RunFolder(spawned.folder)
+        self.runs: dict[str, Run] = {}  # by call id
+        self.is_open = True
+        self._spawned = spawned
+        self._tree = tree
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._slots: dict[int, WorkerSlot] = {}
+        self._by_state: dict[SlotState, dict[int, WorkerSlot]] = {state: {} for state in SlotState}  # oldest first
+        self._ready = self._by_state[SlotState.READY]
+        self._waiting: deque[Waiter] = deque()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._hand_overs: set[asyncio.Task[None]] = set()
+
+    async def run(
+        self, request: RunRequest, listener: RunListener, on_message: Callable[[HelperMessage], None]
+    ) -> None:
+        """Run the function exactly once, or raise NotStarted."""
+        run = None
+        while not run:
+            try:
+                if self._waiting or not self._ready:
+                    await self._wait_for_slot()
+                run = self._start(request, listener, on_message)
+            except OSError as error:
+                raise NotStarted(str(error)) from error
+        self.runs[request.id] = run
+        try:
+            await run.finish()
+        finally:
+            del self.runs[request.id]
+            run.slot.stdout.discard()
+            run.slot.stderr.discard()
+            self._loop.call_soon(self._clean_up, run)  # the reply goes first
+
+    def on_event(self, kind: bytes, number: int, value: int) -> None:
+        """Pass an event from bash to the slot that it names."""
+        if kind in _SLOT_EVENTS and number in self._slots and 0 <= value < 2**31:
+            self._slots[number].on_event(_SLOT_EVENTS[kind], value)
+
+    def prepare(self) -> None:
+        """Order the first slot, so that the first call need not wait for it."""
+        with suppress(OSError):  # that call will try again, and say what is wrong
+            self._add_slot()
+
+    def close(self) -> None:
+        """Take no more runs, and let the fork server exit. Runs that have started keep their slots."""
+        self.is_open = False
+        self._spawned.fork_server_line.close()
+        for slot in self._in(SlotState.ORDERED, SlotState.FORKING, SlotState.READY):
+            slot.close()
+        for waiter in self._waiting:
+            waiter.wake()
+
+    async def remove(self) -> None:
+        """Release all that is left, once the shell's processes have ended."""
+        for task in self._hand_overs:
+            task.cancel()
+        for slot in self._in(SlotState.HANDING_OVER, SlotState.DISCARDING):
+            slot.close()
+        await self.folder.remove()
+
+    def _start(
+        self, request: RunRequest, listener: RunListener, on_message: Callable[[HelperMessage], None]
+    ) -> Run | None:
+        """Start the function in a ready slot. Return None if that slot was killed while it was idle."""
+        scratch = self.folder.make_scratch(request.id)
+        slot = next(reversed(self._ready.values()))  # the newest, so that the others grow idle
+        try:
+            slot.start(request)
+        except OSError as error:
+            slot.close()  # and with it what was written of the request
+            self.folder.remove_scratch(scratch, is_reusable=True)
+            if isinstance(error, BrokenPipeError):
+                return None
+            raise
+        return Run(slot, request, listener, on_message, self._tree, scratch)
+
+    def _clean_up(self, run: Run) -> None:
+        """Order the slot's next worker, and remove the run's files."""
+        slot = run.slot
+        is_held, has_background = slot.output_is_held(), process_tree.exists(-slot.worker)
+        if is_held:
+            self._hand_overs.add(task := self._loop.create_task(slot.hand_over_output()))
+            task.add_done_callback(self._hand_overs.discard)
+        elif not (self.is_open and slot.fork_again(has_background)):
+            slot.close()
+        for name in run.leftovers:
+            files.unlink(f"{self.folder.path}/{name}")
+        self.folder.remove_scratch(run.scratch, is_reusable=not (run.leftovers or is_held or has_background))
+
+    def _on_move(self, slot: WorkerSlot, old: SlotState) -> None:
+        del self._by_state[old][slot.number]
+        if slot.state is SlotState.CLOSED:
+            del self._slots[slot.number]
+            return
+        self._by_state[slot.state][slot.number] = slot
+        if slot.state is SlotState.READY:
+            if self._waiting:
+                self._waiting[0].wake()
+            if len(self._ready) > _KEPT_SLOTS and not self._idle_timer:
+                self._close_idle_slots()
+        elif slot.state is SlotState.SPENT:
+            slot.close()
+
+    def _close_idle_slots(self) -> None:
+        for slot in list(self._ready.values())[:-_KEPT_SLOTS]:
+            if time.monotonic() - slot.ready_since > _IDLE_SECONDS:
+                slot.close()
+        has_spare = len(self._ready) > _KEPT_SLOTS
+        self._idle_timer = self._loop.call_later(_IDLE_SECONDS / 4, self._close_idle_slots) if has_spare else None
+
+    def _in(self, *states: SlotState) -> list[WorkerSlot]:
+        return [slot for state in states for slot in self._by_state[state].values()]
+
+    async def _wait_for_slot(self) -> None:
+        """Wait until a slot is ready, in the order of arrival."""
+        waiter = Waiter()
+        self._waiting.append(waiter)
+        try:
+            for pause in Deadline(_FORK_SECONDS).pauses(_CHECK_SECONDS, _CHECK_SECONDS):
+                if not self.is_open:
+                    raise ShellGone("the resident shell has ended")
+                self._grow()
+                await waiter.wait(pause)
+                if self._waiting[0] is waiter:
+                    if self._ready:
+                        return
+                    self._close_dead_slots()
+            for slot in self._in(SlotState.ORDERED, SlotState.FORKING):
+                process_tree.signal_groups(self._tree.own([slot.pid] if slot.pid else []), signal.SIGKILL)
+                slot.close()
+            raise NotStarted(f"bash forked no worker in {_FORK_SECONDS:g} s")
+        finally:
+            self._waiting.remove(waiter)
+            if self._waiting and self._ready:
+                self._waiting[0].wake()
+
+    def _grow(self) -> None:
+        """Order another slot if those on their way are too few for the runs that wait."""
+        coming = sum(len(self._by_state[state]) for state in (SlotState.ORDERED, SlotState.FORKING, SlotState.READY))
+        try:
+            if coming < len(self._waiting) or len(self._slots) < _KEPT_SLOTS:
+                self._add_slot()
+            elif self._by_state[SlotState.ORDERED]:
+                os.write(self._spawned.fork_orders, b"\n")  # this is no order, but fails if the fork server has died
+        except BrokenPipeError:
+            self.close()
+            self._spawned.lifeline.close()
+        except OSError:
+            if not self._slots:  # otherwise one of them may come free in time
+                raise
+
+    def _add_slot(self) -> None:
+        self.folder.restore()
+        slot = WorkerSlot(self.folder.path, next(self._numbers), self._on_move)
+        self._slots[slot.number] = self._by_state[slot.state][slot.number] = slot
+        try:
+            os.write(self._spawned.fork_orders, b"%d\n" % slot.number)
+        except OSError:
+            slot.close()
+            raise
+
+    def _close_dead_slots(self) -> None:
+        for slot in self._in(SlotState.FORKING):
+            if not process_tree.exists(slot.pid):
+                slot.close()
 
 
 class RunFolder:
-    def __init__(self) -> None:
-        try:
-            self.path = os.path.abspath(tempfile.mkdtemp(prefix="mcpsh-"))
-        except OSError as error:
-            fix = "Free some space, or set TMPDIR."
-            raise McpshError(f"cannot make a temporary folder: {error}", fix) from None
+    """A shell's private folder, which holds its FIFOs, its helpers' messages and each call's $MCP_CALL_TMPDIR."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
         self._was_restored = False
         self._numbers = itertools.count()
-        self._rubbish: list[str] = []
-        self._spare: list[str] = []  # rubbish that may serve again until it is swept
+        self._pending_deletes: list[str] = []
+        self._reusable: list[str] = []  # these await deletion too, but a call may take one first
         self._sweeper: asyncio.Task[None] | None = None
 
     @property
-    def is_the_first(self) -> bool:
+    def is_original(self) -> bool:
+        """Whether it is still the folder that was made at the start, and not a later one of that name."""
         return not self._was_restored and os.path.isdir(self.path)
 
     def restore(self) -> None:
@@ -56,214 +231,43 @@ class RunFolder:
             raise PermissionError(f"{self.path} was deleted, and another user has taken its name")
 
     def make_scratch(self, call_id: str) -> str:
-        """In a burst of calls it renames an empty one, as making one and deleting it both wait for the disk."""
+        """Make a call's folder. In a burst it renames an empty one, as making and deleting both wait for the disk."""
         self.restore()
         scratch = f"{self.path}/call-{call_id}"
-        if self._spare:
-            rubbish = self._spare.pop()
+        if self._reusable:
+            used = self._reusable.pop()
             with suppress(OSError):
-                if _is_as_new(rubbish):
-                    os.rename(rubbish, scratch)
+                if _is_as_new(used):
+                    os.rename(used, scratch)
                     return scratch
-            self._rubbish.append(rubbish)
+            self._pending_deletes.append(used)
         os.mkdir(scratch, 0o700)
         return scratch
 
-    def remove_scratch(self, scratch: str, may_serve_again: bool) -> None:
-        """It loses its name now, and a thread deletes it: even an empty folder can wait for the disk."""
-        rubbish = f"{self.path}/rubbish-{next(self._numbers)}"
+    def remove_scratch(self, scratch: str, is_reusable: bool) -> None:
+        """Rename a call's folder now, and have a thread delete it soon."""
+        used = f"{self.path}/used-{next(self._numbers)}"
         try:
-            os.rename(scratch, rubbish)
+            os.rename(scratch, used)
         except OSError:
-            rubbish, may_serve_again = scratch, False
-        (self._spare if may_serve_again else self._rubbish).append(rubbish)
+            used, is_reusable = scratch, False
+        (self._reusable if is_reusable else self._pending_deletes).append(used)
         self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
 
-    async def _sweep(self) -> None:
-        while self._rubbish or self._spare:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            batch, self._rubbish, self._spare = self._rubbish + self._spare, [], []
-            await waiting.in_thread(list, map(files.remove_folder, batch))
-        self._sweeper = None
-
     async def remove(self) -> None:
-        self._rubbish, self._spare = [], []
+        self._pending_deletes, self._reusable = [], []
         if self._sweeper:
             self._sweeper.cancel()
-        await waiting.in_thread(files.remove_folder, self.path)
+        await in_thread(files.remove_folder, self.path)
+
+    async def _sweep(self) -> None:
+        while self._pending_deletes or self._reusable:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            batch, self._pending_deletes, self._reusable = self._pending_deletes + self._reusable, [], []
+            await in_thread(list, map(files.remove_folder, batch))
+        self._sweeper = None
 
 
 def _is_as_new(folder: str) -> bool:
     found = os.lstat(folder)
     return (found.st_mode, found.st_uid) == (stat.S_IFDIR | 0o700, os.geteuid()) and not os.listdir(folder)
-
-
-_KEPT_LANES = 2  # one serves while the other forks its next worker
-_IDLE_SECONDS = 1.0
-_FORK_SECONDS = 5.0  # how long a call waits for a worker
-_CHECK_SECONDS = 0.05
-_LANE_EVENTS = {
-    event.encode(): event for event in (SlotEvent.BORN, SlotEvent.FORKED, SlotEvent.EXITED, SlotEvent.TOOK_OUTPUT)
-}
-
-
-class ShellGone(NotStarted):
-    """The resident shell has died. Another one can run the job."""
-
-
-class ForkServer(NamedTuple):
-    orders: int  # a descriptor
-    dismiss: Callable[[], None]  # closes it
-    on_lost: Callable[[], None]
-
-
-class Pool:
-    def __init__(self, folder: RunFolder, session: ProcessTree, foreman: ForkServer) -> None:
-        self._folder = folder
-        self._session = session
-        self._foreman = foreman
-        self._numbers = itertools.count(1)
-        self._lanes: dict[int, WorkerSlot] = {}
-        self._by_state: dict[SlotState, dict[int, WorkerSlot]] = {
-            state: {} for state in SlotState
-        }  # each in order of arrival
-        self._ready = self._by_state[SlotState.READY]
-        self._waiting: deque[Waiter] = deque()
-        self._retirement: asyncio.TimerHandle | None = None
-        self.runs: dict[str, Run] = {}  # by call id
-        self.is_open = True
-
-    def on_event(self, kind: bytes, number: int, value: int) -> None:
-        if kind in _LANE_EVENTS and number in self._lanes and 0 <= value < 2**31:
-            self._lanes[number].hear(_LANE_EVENTS[kind], value)
-
-    def _on_move(self, lane: WorkerSlot, old: SlotState) -> None:
-        del self._by_state[old][lane.number]
-        if lane.state is SlotState.CLOSED:
-            del self._lanes[lane.number]
-            return
-        self._by_state[lane.state][lane.number] = lane
-        if lane.state is SlotState.SPENT:
-            lane.close()
-        elif lane.state is SlotState.READY:
-            if self._waiting:
-                self._waiting[0].ring()
-            if len(self._ready) > _KEPT_LANES and not self._retirement:
-                self._retire_idle_lanes()
-
-    def _retire_idle_lanes(self) -> None:
-        for lane in list(self._ready.values())[:-_KEPT_LANES]:
-            if time.monotonic() - lane.since > _IDLE_SECONDS:
-                lane.close()
-        self._retirement = None
-        if len(self._ready) > _KEPT_LANES:
-            self._retirement = asyncio.get_running_loop().call_later(_IDLE_SECONDS / 4, self._retire_idle_lanes)
-
-    def _in(self, *states: SlotState) -> list[WorkerSlot]:
-        return [lane for state in states for lane in self._by_state[state].values()]
-
-    async def run(self, command: Command, receiver: Receiver) -> Exit:
-        """Raises NotStarted, or runs the command exactly once."""
-        scratch, left_no_process = None, False
-        try:
-            try:
-                scratch = self._folder.make_scratch(command.id)
-                lane = await self._start(command)
-            except OSError as error:
-                raise NotStarted(str(error)) from error
-            run = self.runs[command.id] = Run(lane, command, receiver, self._session, scratch)
-            try:
-                ended = await run.finish()
-                left_no_process = not (run.leftovers or lane.output_is_held() or process_tree.exists(-lane.worker))
-                return ended
-            finally:
-                del self.runs[command.id]
-                for name in run.leftovers:
-                    files.unlink(f"{self._folder.path}/{name}")
-                await self._release(lane)
-        finally:
-            if scratch:
-                self._folder.remove_scratch(scratch, may_serve_again=left_no_process)
-
-    async def _start(self, command: Command) -> WorkerSlot:
-        while True:
-            if self._waiting or not self._ready:
-                await self._wait_for_lane()
-            lane = next(reversed(self._ready.values()))  # the newest, so that the others grow idle
-            try:
-                lane.start(command)
-            except OSError as error:
-                lane.close()  # and with it what was written of the request
-                if not isinstance(error, BrokenPipeError):  # which means that it was killed while idle
-                    raise
-            else:
-                return lane
-
-    async def _wait_for_lane(self) -> None:
-        """First come, first served."""
-        bell = Waiter()
-        self._waiting.append(bell)
-        try:
-            for pause in Deadline(_FORK_SECONDS).pauses(_CHECK_SECONDS, _CHECK_SECONDS):
-                if not self.is_open:
-                    raise ShellGone("the resident shell has ended")
-                self._grow()
-                await bell.wait(pause)
-                if self._ready and self._waiting[0] is bell:
-                    return
-                if self._waiting[0] is bell:
-                    self._close_dead_lanes()
-            for lane in self._in(SlotState.ORDERED, SlotState.FORKING):
-                signal_groups(self._session.own([lane.pid] if lane.pid else []), signal.SIGKILL)
-                lane.close()
-            raise NotStarted(f"bash forked no worker in {_FORK_SECONDS:g} s")
-        finally:
-            self._waiting.remove(bell)
-            if self._waiting and self._ready:
-                self._waiting[0].ring()
-
-    def _grow(self) -> None:
-        coming = sum(len(self._by_state[state]) for state in (SlotState.ORDERED, SlotState.FORKING, SlotState.READY))
-        try:
-            if coming < len(self._waiting) or len(self._lanes) < _KEPT_LANES:
-                self._add_lane()
-            elif self._by_state[SlotState.ORDERED]:
-                os.write(self._foreman.orders, b"\n")  # no order, but it fails if the foreman has died
-        except BrokenPipeError:
-            self.close()
-            self._foreman.on_lost()
-        except OSError:
-            if not self._lanes:  # otherwise one of them may come free in time
-                raise
-
-    def _add_lane(self) -> None:
-        self._folder.restore()
-        lane = WorkerSlot(self._folder.path, next(self._numbers), self._on_move)
-        self._lanes[lane.number] = self._by_state[lane.state][lane.number] = lane
-        try:
-            os.write(self._foreman.orders, b"%d\n" % lane.number)
-        except OSError:
-            lane.close()
-            raise
-
-    def _close_dead_lanes(self) -> None:
-        for lane in self._in(SlotState.FORKING):
-            if not process_tree.exists(lane.pid):
-                lane.close()
-
-    async def _release(self, lane: WorkerSlot) -> None:
-        if self.is_open and lane.fork_again():
-            return
-        if lane.output_is_held():
-            with anyio.CancelScope(shield=True):
-                await lane.hand_over_output()
-        lane.close()
-
-    def close(self) -> None:
-        """Take no more commands, and let the foreman exit. Those that are running keep their lanes."""
-        self.is_open = False
-        self._foreman.dismiss()
-        for lane in self._in(SlotState.ORDERED, SlotState.FORKING, SlotState.READY):
-            lane.close()
-        for bell in self._waiting:
-            bell.ring()

@@ -1,185 +1,93 @@
-"""One resident bash, from its start to the end of everything that it started."""
+"""One resident bash, from the loading of its script to the end of everything that it started."""
 
 import asyncio
 import os
 import re
+import subprocess
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-
-import anyio
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
 from mcpsh.base.redactor import Redactor
-from mcpsh.shell import files, manifest, pipes, waiting
-from mcpsh.shell.launch import (
-    RUNTIME_FILES,
-    Ends,
-    Launch,
-    check_syntax,
-    name_as_zero,
-    spawn,
-    stage,
-    stop_passing_on_ignored_signals,
-    watch,
-)
-from mcpsh.shell.manifest import LOAD_ERRORS, TraceStep, last_of_script, parse_trace, sourced_files
+from mcpsh.base.waiting import Waiter, in_thread, start_thread, uninterrupted
+from mcpsh.shell import files, manifest
+from mcpsh.shell.errors import LOAD_ERRORS
+from mcpsh.shell.launch import RUNTIME_FILES, Spawned
+from mcpsh.shell.manifest import Manifest, TraceStep
 from mcpsh.shell.pipes import LineSplitter, PipeReader
-from mcpsh.shell.pool import ForkServer, Pool, RunFolder, ShellGone
-from mcpsh.shell.process_tree import ProcessTree, Watchdog
-from mcpsh.shell.request import Command, Exit, HelperMessage, Receiver, read_message
-from mcpsh.shell.waiting import Waiter
+from mcpsh.shell.pool import Pool, ShellGone
+from mcpsh.shell.process_tree import ProcessTree
+from mcpsh.shell.request import HelperMessage, RunListener, RunRequest, read_message
 
 LOAD_SECONDS = 30.0
 _EXIT_TRAP_SECONDS = 5.0
 _DYING_SECONDS = 1.0
+_EXIT_POLL_SECONDS = 0.05
 
 
 class BashProcess:
-    def __init__(self, launch: Launch, redactor: Redactor) -> None:
-        self.launch = launch
-        self._redactor = redactor
+    """A resident shell on the event loop. Whoever makes one must close it, whether or not it loads."""
+
+    def __init__(self, spawned: Spawned, redactor: Redactor) -> None:
+        self.launch = spawned.launch
         self.backlog: deque[str | HelperMessage] = deque(maxlen=1000)  # what it said before anyone listened
+        self.exited = _watch(spawned.process)  # gives its exit status
+        self._spawned = spawned
+        self._redactor = redactor
+        self._tree = ProcessTree(spawned.process.pid, is_confined=bool(self.launch.confinement))
+        self._pool = Pool(spawned, self._tree)
+        self._waiter = Waiter()
         self._listener: Callable[[str | HelperMessage], None] = self.backlog.append
-        self._resources = ExitStack()
-        self._lifeline = ExitStack()  # closing it lets the shell go on to its EXIT trap
-        self._bell = Waiter()
-        self._output_lines = LineSplitter(lambda line: self._listener(text.readable(line)))
-        self._folder: RunFolder | None = None
-        self._death: asyncio.Future[int] | None = None
-        self._watchdog: Watchdog | None = None
         self._is_ready = False
-        self._obstacle: str | None = None
-        self._trail = bytearray()
-        self._paths: dict[str, Path] = {}  # by bash's name for each file
-        self._folders = [str(launch.cwd)]  # where the script has been while loading, the latest first
-
-    async def start(self) -> manifest.Manifest:
-        """Source the script. Call `close` afterwards, whether or not this worked."""
-        launch = self.launch
-        self._folder = folder = RunFolder()
-        try:
-            await waiting.in_thread(check_syntax, launch.bash, launch.script, text.as_unix(launch.content))
-            with ExitStack() as while_loading:
-                with anyio.CancelScope(shield=True):  # or `close` would not know of what a thread has started
-                    trail_reader = await self._spawn(folder, while_loading)
-                await self._bell.wait_until(lambda: self._is_ready or self._has_died, LOAD_SECONDS)
-                for reader in (self._events, self._output, trail_reader):
-                    reader.drain()
-                self._output_lines.flush()
-                has_jobs = trail_reader.is_reading  # the shell has closed its own end
-            if not self._is_ready:
-                raise ScriptError(await waiting.in_thread(self._why_not_ready, folder.path, self.last_words()))
-            found = await waiting.in_thread(self._read_manifest, folder.path)
-        except OSError as error:
-            raise McpshError(f"cannot start {launch.bash}: {error}") from None
-        self._session.only_jobs_ignore_keyboard = found.variables.get("BASH_VERSINFO") != "3"
-        return found._replace(holds_resources=found.holds_resources or has_jobs)
-
-    async def _spawn(self, folder: RunFolder, while_loading: ExitStack) -> PipeReader:
-        launch = self.launch
-        staged = await waiting.in_thread(stage, launch.script, launch.content, folder.path, launch.cwd)
-        self._paths.update(dict.fromkeys((name_as_zero(launch, staged), staged.name), launch.script))
-        stop_passing_on_ignored_signals()
-        if launch.confinement:
-            self._resources.callback(launch.confinement.close)
-        line_to_foreman = self._resources.enter_context(ExitStack())
-        orders = pipes.make_fifo_to_write(f"{folder.path}/orders", line_to_foreman)
-        while_loading.callback(files.unlink, f"{folder.path}/orders")
-        with ExitStack() as theirs:
-            their_lifeline, lifeline = os.pipe()
-            theirs.callback(os.close, their_lifeline)
-            self._lifeline.callback(os.close, lifeline)
-            self._output, their_output = _open_pipe(self._resources, theirs)
-            self._events, their_events = _open_pipe(self._resources, theirs)
-            trail_reader, their_trail = _open_pipe(while_loading, theirs)
-            ends = Ends(their_lifeline, their_events, their_output, their_trail)
-            process = await waiting.in_thread(spawn, launch, staged, folder.path, ends)
-        self._session = ProcessTree(process.pid, is_confined=bool(launch.confinement))
-        self._pool = Pool(folder, self._session, ForkServer(orders, line_to_foreman.close, self._lifeline.close))
-        self._death = watch(process)
-        self._death.add_done_callback(lambda _: self._bell.ring())
-        self._output.start(self._output_lines.feed)
-        trail_reader.start(self._trail.extend)
+        self._load_error: str | None = None  # a key of LOAD_ERRORS
+        self._trace = bytearray()
+        self._paths = dict.fromkeys(spawned.script_names, self.launch.script)  # by bash's name for each file
+        self._folders = [str(self.launch.cwd)]  # where the script has been while loading, the latest first
+        self._output_lines = LineSplitter(lambda line: self._listener(text.readable(line)))
+        self._readers = [PipeReader(each) for each in (spawned.events, spawned.output, spawned.trace)]
+        self._events, self._output, self._trace_reader = self._readers
         self._events.start(LineSplitter(self._on_event).feed)
-        self._watchdog = await waiting.in_thread(Watchdog, launch.bash, process.pid, folder.path)
-        return trail_reader
+        self._output.start(self._output_lines.feed)
+        self._trace_reader.start(self._trace.extend)
+        self.exited.add_done_callback(self._on_exit)
+
+    async def wait_until_loaded(self) -> Manifest:
+        """Wait until the script has been sourced, and return what it defined. Raises McpshError."""
+        await self._waiter.wait_until(lambda: self._is_ready or self.exited.done(), LOAD_SECONDS)
+        for reader in self._readers:
+            reader.drain()
+        self._output_lines.flush()
+        has_background = self._trace_reader.is_reading  # the shell has closed its own end
+        self._trace_reader.discard()
+        files.unlink(f"{self._spawned.folder}/orders")
+        try:
+            if not self._is_ready:
+                raise ScriptError(await in_thread(self._explain_failed_load, self.last_words()))
+            found = await in_thread(self._read_manifest)
+        except OSError as error:
+            raise McpshError(f"cannot start {self.launch.bash}: {error}") from None
+        self._tree.only_background_ignores_keyboard = found.variables.get("BASH_VERSINFO") != "3"
+        return found._replace(holds_resources=found.holds_resources or has_background)
 
     @property
-    def _has_died(self) -> bool:
-        return bool(self._death and self._death.done())
+    def is_accepting(self) -> bool:
+        return self._pool.is_open
 
-    def _take_steps(self) -> list[TraceStep]:
-        steps, self._trail = parse_trace(self._trail), bytearray()
-        self._folders = list(dict.fromkeys([*(step.folder for step in reversed(steps)), *self._folders]))
-        for sourced in sourced_files(steps, ()):
-            self._paths.setdefault(sourced.file, Path(sourced.by.folder, sourced.file).resolve())
-        return steps
-
-    def _read_manifest(self, folder: str) -> manifest.Manifest:
-        script = text.decode(self.launch.content)
-        return manifest.read_manifest(folder, self._take_steps(), self.locate, script, self.launch.takeover)
-
-    def _why_not_ready(self, folder: str, last_words: str) -> Diagnostic:
-        steps = self._take_steps()
-        if obstacle := LOAD_ERRORS.get(self._obstacle or files.take_text(f"{folder}/refused") or ""):
-            culprit = next((step for step in reversed(steps) if re.match(obstacle.command, step.command)), None)
-            return Diagnostic(self._place_of(culprit), obstacle.cause, obstacle.fix)
-        if self._death and self._death.done():
-            cause = f"the script exited with status {self._death.result()} while loading"
-            fix = "Top-level code must reach the end of the file. Mend that command, or move it into a tool."
-        else:
-            cause = f"the script was still loading after {LOAD_SECONDS:g} s"
-            fix = "Top-level code must finish. Move slow work into a tool, or start it in the background."
-        last = last_of_script(steps)
-        if last and not last.command:
-            cause += ", in or after the loop that was at this line"
-        return Diagnostic(self._place_of(last), cause + last_words, fix)
-
-    def _place_of(self, step: TraceStep | None) -> Location:
-        return Location(self.locate(step.file), step.line) if step else Location(self.launch.script)
-
-    def last_words(self) -> str:
-        """The end of what the script printed while loading, for an error message."""
-        lines = [text.shorten(self._redactor.mask(line), 500) for line in self.backlog if isinstance(line, str)][-10:]
-        return "".join(f"\n  | {line}" for line in lines)
-
-    def _on_event(self, line: bytes) -> None:
-        with suppress(ValueError):  # a script can write anything to a descriptor that it inherited
-            kind, subject, value = line.split(b" ", 2)
-            if kind in (b"message", b"leaving", b"stopping"):
-                self._on_helper(kind, subject.decode(), value.decode())
-            elif kind == b"ready":
-                self._is_ready = True
-                self._bell.ring()
-            elif kind == b"refused":
-                self._obstacle = value.decode()
-            else:
-                self._pool.on_event(kind, int(subject), int(value))
-
-    def _on_helper(self, kind: bytes, call_id: str, name: str) -> None:
-        assert self._folder
-        run = self._pool.runs.get(call_id)
-        if kind == b"message":
-            (run.receiver.message if run else self._listener)(read_message(self._folder.path, name))
-        elif run and kind == b"leaving":
-            run.leftovers.add(os.path.basename(name))
-        elif run:
-            run.on_stopping()
-
-    @property
-    def file_names(self) -> list[str]:
-        """What bash calls the files that it has loaded."""
-        return [*filter(None, self._paths), *RUNTIME_FILES]
-
-    def locate(self, name: str) -> Path:
-        """The file that bash calls `name`. A relative one was relative to wherever the script was then."""
-        if name not in self._paths:
-            candidates = (os.path.join(folder, name) for folder in self._folders[: 1 if os.path.isabs(name) else None])
-            self._paths[name] = Path(self._folders[0], next(filter(os.path.isfile, candidates), name)).resolve()
-        return self._paths[name]
+    async def run(
+        self, request: RunRequest, listener: RunListener, on_message: Callable[[HelperMessage], None]
+    ) -> None:
+        """Run the function exactly once, or raise NotStarted."""
+        if self.launch.confinement:
+            if not self._pool.folder.is_original:  # the kernel granted that folder, and not its name
+                self._pool.close()
+                self._spawned.lifeline.close()
+                raise ShellGone("the sandbox's folder was deleted")
+            scratch = f"{self._spawned.folder}/call-{request.id}"
+            request = request._replace(exports={"TMPDIR": scratch, **request.exports})
+        await self._pool.run(request, listener, on_message)
 
     def listen(self, listener: Callable[[str | HelperMessage], None]) -> None:
         """Pass on the lines and helper messages that come from outside any call."""
@@ -187,54 +95,115 @@ class BashProcess:
         while self.backlog:
             listener(self.backlog.popleft())
 
-    @property
-    def takes_commands(self) -> bool:
-        return self._pool.is_open
-
-    async def run(self, command: Command, receiver: Receiver) -> Exit:
-        """Raises NotStarted, or runs the command exactly once."""
-        if self.launch.confinement and self._folder:
-            if not self._folder.is_the_first:  # the kernel granted that folder, and not its name
-                self._pool.close()
-                self._lifeline.close()
-                raise ShellGone("the sandbox's folder was deleted")
-            command = command._replace(exports={"TMPDIR": f"{self._folder.path}/call-{command.id}", **command.exports})
-        return await self._pool.run(command, receiver)
+    def prepare_worker(self) -> None:
+        self._pool.prepare()
 
     def interrupt(self) -> None:
-        """Take no more commands, and end those that are running."""
+        """Take no more runs, and end those that have started."""
         self._pool.close()
         for run in self._pool.runs.values():
             run.interrupt()
 
-    async def wait_for_death(self) -> int:
-        """Its exit status. Commands that are running go on."""
-        assert self._death
-        status = await asyncio.shield(self._death)
-        self._pool.close()
-        return status
-
     async def close(self) -> None:
         """Let the script's EXIT trap run, then end whatever is left, and so free whatever it held."""
-        with anyio.CancelScope(shield=True), self._resources:
-            self._lifeline.close()
-            if self._death:
-                self._pool.close()
-                await self._bell.wait_until(lambda: self._has_died, _EXIT_TRAP_SECONDS if self._is_ready else 0)
-                await self._session.end()
-                await self._bell.wait_until(lambda: self._has_died, _DYING_SECONDS)
-                self._output.drain()
-                self._output_lines.flush()
-            if self._folder:
-                await self._folder.remove()
-            if self._watchdog:
-                await waiting.in_thread(self._watchdog.dismiss)
+        await uninterrupted(self._close())
+
+    @property
+    def file_names(self) -> list[str]:
+        """The names that bash has for the files that it has loaded."""
+        return [*filter(None, self._paths), *RUNTIME_FILES]
+
+    def locate(self, name: str) -> Path:
+        """Return the file that bash calls `name`. A relative name was relative to wherever the script was then."""
+        if name not in self._paths:
+            candidates = (os.path.join(folder, name) for folder in self._folders[: 1 if os.path.isabs(name) else None])
+            self._paths[name] = Path(self._folders[0], next(filter(os.path.isfile, candidates), name)).resolve()
+        return self._paths[name]
+
+    def last_words(self) -> str:
+        """Return the end of what the script printed while loading, for an error message."""
+        lines = [text.shorten(self._redactor.mask(line), 500) for line in self.backlog if isinstance(line, str)][-10:]
+        return "".join(f"\n  | {line}" for line in lines)
+
+    async def _close(self) -> None:
+        with self._spawned.resources:
+            self._spawned.lifeline.close()
+            self._pool.close()
+            await self._waiter.wait_until(self.exited.done, _EXIT_TRAP_SECONDS if self._is_ready else 0)
+            await self._tree.end()
+            await self._waiter.wait_until(self.exited.done, _DYING_SECONDS)
+            self._output.drain()
+            self._output_lines.flush()
+            for reader in self._readers:
+                reader.stop()
+            await self._pool.remove()
+            await in_thread(self._spawned.watchdog.dismiss)
+
+    def _on_exit(self, _: object) -> None:
+        self._pool.close()  # runs that have started go on
+        self._waiter.wake()
+
+    def _on_event(self, line: bytes) -> None:
+        """Handle one line of `KIND SUBJECT VALUE` from the runtime."""
+        with suppress(ValueError):  # a script can write anything to a descriptor that it inherited
+            kind, subject, value = line.split(b" ", 2)
+            if kind in (b"message", b"leaving", b"stopping"):
+                self._on_helper_event(kind, subject.decode(), value.decode())
+            elif kind == b"ready":
+                self._is_ready = True
+                self._waiter.wake()
+            elif kind == b"refused":
+                self._load_error = value.decode()
+            else:
+                self._pool.on_event(kind, int(subject), int(value))
+
+    def _on_helper_event(self, kind: bytes, call_id: str, name: str) -> None:
+        run = self._pool.runs.get(call_id)
+        if kind == b"message":
+            (run.on_message if run else self._listener)(read_message(self._spawned.folder, name))
+        elif run and kind == b"leaving":
+            run.leftovers.add(os.path.basename(name))
+        elif run:
+            run.on_stopping()
+
+    def _take_trace(self) -> list[TraceStep]:
+        """Parse the load trace, and learn from it which files bash's names stand for."""
+        steps, self._trace = manifest.parse_trace(self._trace), bytearray()
+        self._folders = list(dict.fromkeys([*(step.folder for step in reversed(steps)), *self._folders]))
+        for sourced in manifest.sourced_files(steps, ()):
+            self._paths.setdefault(sourced.file, Path(sourced.by.folder, sourced.file).resolve())
+        return steps
+
+    def _read_manifest(self) -> Manifest:
+        script = text.decode(self.launch.content)
+        return manifest.read_manifest(self._spawned.folder, self._take_trace(), self.locate, script, self.launch.takeover)
+
+    def _explain_failed_load(self, last_words: str) -> Diagnostic:
+        steps = self._take_trace()
+        if error := LOAD_ERRORS.get(self._load_error or files.take_text(f"{self._spawned.folder}/refused") or ""):
+            culprit = next((step for step in reversed(steps) if re.match(error.command, step.command)), None)
+            return Diagnostic(self._place_of(culprit), error.cause, error.fix)
+        if self.exited.done():
+            cause = f"the script exited with status {self.exited.result()} while loading"
+            fix = "Top-level code must reach the end of the file. Mend that command, or move it into a tool."
+        else:
+            cause = f"the script was still loading after {LOAD_SECONDS:g} s"
+            fix = "Top-level code must finish. Move slow work into a tool, or start it in the background."
+        last = manifest.last_of_script(steps)
+        if last and not last.command:
+            cause += ", in or after the loop that was at this line"
+        return Diagnostic(self._place_of(last), cause + last_words, fix)
+
+    def _place_of(self, step: TraceStep | None) -> Location:
+        return Location(self.locate(step.file), step.line) if step else Location(self.launch.script)
 
 
-def _open_pipe(ours: ExitStack, theirs: ExitStack) -> tuple[PipeReader, int]:
-    reading, writing = os.pipe()
-    theirs.callback(os.close, writing)
-    os.set_blocking(reading, False)
-    reader = PipeReader(reading)
-    ours.callback(reader.close)
-    return reader, writing
+def _watch(process: subprocess.Popen[bytes]) -> asyncio.Future[int]:
+    """Return a future for the exit status of a process."""
+
+    async def poll() -> int:
+        while (status := process.poll()) is None:
+            await asyncio.sleep(_EXIT_POLL_SECONDS)
+        return status
+
+    return start_thread(process.wait) or asyncio.create_task(poll())

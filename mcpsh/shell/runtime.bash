@@ -2,8 +2,8 @@
 # The processes that serve calls. All are subshells of the resident shell, and none is its descendant:
 # $$ names it in every call, and `pkill -P $$` must find nothing of ours.
 #
-# The foreman is an orphan that forks a lane for each order.
-# A lane keeps one worker forked ahead of time, and waits for its exit status.
+# The fork server is an orphan that forks a slot for each order.
+# A slot keeps one worker forked ahead of time, and waits for its exit status.
 # A worker serves one call and exits.
 #
 # The .bash files run under whatever the script has set:
@@ -12,7 +12,7 @@
 # - No argument looks like an assignment, as in `local a=b`: `set -k` would take it away.
 # - They need nothing newer than bash 3.2.
 #
-# Descriptors: 55 the trail while loading, then a worker's request file; 56 orders from the host;
+# Descriptors: 55 the trace while loading, then a worker's request file; 56 orders from the host;
 # 57 one-line events to the host.
 
 exec 56<&0 57>&1 </dev/null >&2
@@ -75,7 +75,7 @@ __mcpsh_keep_stop_handler() {
 }
 
 # $! cannot be unset. This makes it a process that has ended, and that led no group.
-__mcpsh_forget_last_job() {
+__mcpsh_forget_last_background() {
   builtin : &
   builtin wait
 }
@@ -83,27 +83,27 @@ __mcpsh_forget_last_job() {
 # The name of a file in our folder, for the host to delete when the call has ended.
 __mcpsh_will_leave() { builtin printf 'leaving %s %s\n' "$__mcpsh_call" "$1" >&57; }
 
-# STATUS, which it returns. The host waits for process substitutions but not for jobs, and from outside
-# they can look alike.
-__mcpsh_list_jobs() {
-  if [[ $! != "$__mcpsh_no_job" && $BASH_SUBSHELL == "$__mcpsh_level" ]]; then
+# STATUS, which it returns. The host waits for process substitutions but not for background processes, and
+# from outside they can look alike.
+__mcpsh_list_background() {
+  if [[ $! != "$__mcpsh_no_background" && $BASH_SUBSHELL == "$__mcpsh_level" ]]; then
     __mcpsh_will_leave "call-$__mcpsh_call.jobs"
     { builtin trap -p INT; builtin jobs -l; } >|"$__mcpsh_folder/call-$__mcpsh_call.jobs"
   fi
   builtin return "$1"
 }
 
-__mcpsh_mend_old_worker() {
-  # Bash 3.2 sets a job's $! to the job itself.
-  ((BASH_VERSINFO[0] >= 4)) || __mcpsh_forget_last_job
+__mcpsh_fix_old_worker() {
+  # Bash 3.2 sets a background process's $! to that process.
+  ((BASH_VERSINFO[0] >= 4)) || __mcpsh_forget_last_background
   __mcpsh_keep_stop_handler
 }
 
 # Each command here costs every call, so what is seldom needed is in functions.
 __mcpsh_work() {
   builtin set +m
-  [[ -z $__mcpsh_is_old ]] || __mcpsh_mend_old_worker
-  __mcpsh_no_job=$! __mcpsh_level=$BASH_SUBSHELL
+  [[ -z $__mcpsh_is_old ]] || __mcpsh_fix_old_worker
+  __mcpsh_no_background=$! __mcpsh_level=$BASH_SUBSHELL
   # Before 4.0 a subshell skips its EXIT trap when a signal kills it.
   builtin trap 'builtin exit 143' TERM
   __mcpsh_receive
@@ -117,17 +117,17 @@ __mcpsh_work() {
     "$__mcpsh_function" "$__mcpsh_argument" || builtin exit
   fi
   case $?/$! in
-    "0/$__mcpsh_no_job") ;;
-    *) __mcpsh_list_jobs "$?" && builtin : ;; # && keeps a failure from the ERR trap, which has had it
+    "0/$__mcpsh_no_background") ;;
+    *) __mcpsh_list_background "$?" && builtin : ;; # && keeps a failure from the ERR trap, which has had it
   esac 2>/dev/null
 }
 
-# Background jobs still hold the call's output. Read it for as long as they live, or they would die
+# Background processes still hold the call's output. Read it for as long as they live, or they would die
 # of SIGPIPE. Opening a FIFO both ways first keeps the one-way open from blocking.
 __mcpsh_discard_output() {
   # shellcheck disable=SC2094
   exec 3<>"$1.out" 4<"$1.out" 3<>"$1.err" 5<"$1.err" 3>&- 56<&-
-  builtin printf 'discarding %s 0\n' "$__mcpsh_lane" >&57
+  builtin printf 'discarding %s 0\n' "$__mcpsh_slot" >&57
   builtin command -p cat <&4 &
   builtin command -p cat <&5
   builtin wait
@@ -142,31 +142,31 @@ __mcpsh_take_orders_from() {
 
 # The loop is written out, as bash copies a function each time that it is called, and after a fork each
 # page that it writes to costs a fault.
-__mcpsh_run_lane() {
+__mcpsh_run_slot() {
   builtin set +m
   __mcpsh_find_pid
-  builtin printf 'lane %s %s\n' "$__mcpsh_lane" "$__mcpsh_pid" >&57
+  builtin printf 'slot %s %s\n' "$__mcpsh_slot" "$__mcpsh_pid" >&57
   __mcpsh_take_orders_from "$1.orders"
-  __mcpsh_order=j
+  __mcpsh_order=b
   while builtin :; do
     case $__mcpsh_order in
       f) ;;
-      j) __mcpsh_forget_last_job ;; # the worker inherits $!, whose group holds the jobs of the call before
+      b) __mcpsh_forget_last_background ;; # the worker inherits $!, whose group holds the processes of the call before
       d) __mcpsh_discard_output "$1"; builtin exit 0 ;;
       *) __mcpsh_next_order || builtin exit 0; builtin continue ;; # that was for a worker that was killed
     esac
     # Where a cleaner has deleted a FIFO, a redirection would make a plain file in its place.
     [[ -p $1.out && -p $1.err && -f $1.request ]] || builtin exit 0
-    # The lane opens the FIFOs, so they have a writer by the time the host hears of the worker. With exec: bash 3.2
+    # The slot opens the FIFOs, so they have a writer by the time the host hears of the worker. With exec: bash 3.2
     # would undo other redirections in the worker too, between an `exit` and the EXIT trap.
     exec >|"$1.out" 2>|"$1.err" 55<"$1.request"
     builtin set -m
     (__mcpsh_work) &
     builtin set +m
     exec >/dev/null 2>&1 55<&-
-    builtin printf 'worker %s %s\n' "$__mcpsh_lane" "$!" >&57
+    builtin printf 'worker %s %s\n' "$__mcpsh_slot" "$!" >&57
     builtin wait "$!" && builtin : # && keeps a failure from the ERR trap
-    builtin printf 'exit %s %s\n' "$__mcpsh_lane" "$?" >&57
+    builtin printf 'exit %s %s\n' "$__mcpsh_slot" "$?" >&57
     # Before 4.4 saved statuses pile up until a bare wait.
     [[ -z $__mcpsh_is_old ]] || builtin wait
     __mcpsh_next_order || builtin exit 0
@@ -186,12 +186,12 @@ __mcpsh_kill() {
   builtin kill ${__mcpsh_words[@]+"${__mcpsh_words[@]}"}
 }
 
-__mcpsh_run_foreman() {
+__mcpsh_run_fork_server() {
   builtin set +m
   builtin declare -F kill || builtin eval 'function kill { __mcpsh_kill "$@"; }'
-  # In 3.2 and 4.4 only the list tells every job from a process substitution, so `exit` must write it too.
+  # In 3.2 and 4.4 only the list tells every `&` from a process substitution, so `exit` must write it too.
   if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 502)) && [[ ! -o posix ]] && ! builtin declare -F exit; then
-    builtin eval 'function exit { { __mcpsh_list_jobs "$?" && builtin :; } 2>/dev/null; builtin exit "$@"; }'
+    builtin eval 'function exit { { __mcpsh_list_background "$?" && builtin :; } 2>/dev/null; builtin exit "$@"; }'
   fi
   # Our `local REPLY` would inherit a -i, and evaluate values.
   if builtin shopt -q localvar_inherit; then
@@ -200,9 +200,9 @@ __mcpsh_run_foreman() {
   fi
   while __mcpsh_next_order; do
     [[ -n $__mcpsh_order ]] || builtin continue
-    __mcpsh_lane=$__mcpsh_order
+    __mcpsh_slot=$__mcpsh_order
     builtin set -m
-    (__mcpsh_run_lane "$__mcpsh_folder/lane-$__mcpsh_lane") &
+    (__mcpsh_run_slot "$__mcpsh_folder/slot-$__mcpsh_slot") &
     builtin set +m
     builtin disown "$!" || builtin :
   done

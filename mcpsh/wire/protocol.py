@@ -1,25 +1,16 @@
-"""The protocol revisions, and what each one knows. No other module compares version strings.
+"""The revisions of MCP and what each one knows, and the params of each method.
 
-The protocol's log levels (MCP server/utilities/logging, "Log Levels").
-
-The W3C trace context that a request may carry in `_meta` (MCP 2026-07-28 basic, "OpenTelemetry trace context").
-
-The params of each method, as schemas for pydantic's core.
-
-Importing that would be a tenth of a start, so it waits for params that are not plainly right.
+No other module compares version strings.
 """
 
 import logging
 import re
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from mcpsh.base import text
 from mcpsh.base.jsontext import Json
 from mcpsh.wire.jsonrpc import INVALID_PARAMS, RpcError
-
-if TYPE_CHECKING:
-    from pydantic_core import SchemaValidator
 
 
 class Revision(NamedTuple):
@@ -45,7 +36,6 @@ HANDSHAKE = {
 NEWEST_HANDSHAKE = next(iter(HANDSHAKE.values()))
 
 TASKS = "io.modelcontextprotocol/tasks"  # an extension of the stateless revision
-
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
 CLIENT_INFO_KEY = "io.modelcontextprotocol/clientInfo"
@@ -53,108 +43,104 @@ LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
 SERVER_INFO_KEY = "io.modelcontextprotocol/serverInfo"
 SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 
-
-LOG_LEVELS = {  # least severe first, with our own level for each
+# The protocol's log levels, least severe first, each with ours (MCP server/utilities/logging, "Log Levels").
+LOG_LEVELS = {
     "debug": logging.DEBUG,
     **dict.fromkeys(("info", "notice"), logging.INFO),
     "warning": logging.WARNING,
     **dict.fromkeys(("error", "critical", "alert", "emergency"), logging.ERROR),
 }
 
-
-_PARENT = r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
-_STATE = r"[ -~]{1,512}"
+_TRACE_PARENT = r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+_TRACE_STATE = r"[ -~]{1,512}"
+_MOST_FAULTS_SHOWN = 5
 
 
 def trace_context_of(meta: Json) -> dict[str, str]:
-    """What is malformed is ignored, as W3C Trace Context asks."""
+    """Return the W3C trace context in a request's `_meta`. What is malformed is ignored, as that standard asks.
+
+    MCP 2026-07-28 basic, "OpenTelemetry trace context".
+    """
     parent, state = meta.get("traceparent"), meta.get("tracestate")
-    if not (isinstance(parent, str) and re.fullmatch(_PARENT, parent)):
+    if not (isinstance(parent, str) and re.fullmatch(_TRACE_PARENT, parent)):
         return {}
-    has_state = isinstance(state, str) and re.fullmatch(_STATE, state)
+    has_state = isinstance(state, str) and re.fullmatch(_TRACE_STATE, state)
     return {"traceparent": parent, "tracestate": str(state)} if has_state else {"traceparent": parent}
 
 
-# By instance, because pydantic's own string type refuses lone surrogates, which calls explain better.
-_STRING: Json = {
-    "type": "custom-error",
-    "schema": {"type": "is-instance", "cls": str},
-    "custom_error_type": "string_type",
-}
-_OBJECT: Json = {"type": "dict", "strict": True}
-_BOOLEAN: Json = {"type": "bool", "strict": True}
-_LEVEL: Json = {"type": "literal", "expected": list(LOG_LEVELS)}
-_TOKEN: Json = {
-    "type": "custom-error",
-    "schema": {"type": "union", "choices": [_STRING, {"type": "int", "strict": True}]},
-    "custom_error_type": "token",
-    "custom_error_message": "Input should be a string or an integer",
-}
+# A rule takes a value and its dotted path, and adds the path and a message to the list for each fault in it.
+Rule = Callable[[Any, str, list[tuple[str, str]]], None]
 
 
-def _fields(**fields: Json) -> Json:
-    """A name that ends in `_` is optional, and may be null."""
-    return {
-        "type": "typed-dict",
-        "fields": {
-            name.removesuffix("_"): {
-                "type": "typed-dict-field",
-                "schema": {"type": "nullable", "schema": kind} if name.endswith("_") else kind,
-                "required": not name.endswith("_"),
-            }
-            for name, kind in fields.items()
-        },
-    }
+def _rule(fits: Callable[[Any], bool], expected: str) -> Rule:
+    return lambda value, path, faults: None if fits(value) else faults.append((path, f"Input should be {expected}"))
 
 
-def _object_of(kind: Json) -> Json:
-    return {"type": "dict", "values_schema": kind}
+def _one_of(choices: Collection[str]) -> Rule:
+    *others, last = map(repr, choices)
+    return _rule(lambda value: isinstance(value, str) and value in choices, f"{', '.join(others)} or {last}")
 
 
-def _strings(most: int) -> Json:
-    return {"type": "list", "items_schema": _STRING, "max_length": most}
+_STRING = _rule(lambda value: isinstance(value, str), "a valid string")
+_OBJECT = _rule(lambda value: isinstance(value, dict), "a valid dictionary")
+_BOOLEAN = _rule(lambda value: isinstance(value, bool), "a valid boolean")
+_TOKEN = _rule(lambda value: type(value) in (str, int), "a string or an integer")
+_LEVEL = _one_of(LOG_LEVELS)
 
 
-def _is_plainly(kind: Json, value: Any) -> bool:
-    """False also for the kinds that a usual request does not have."""
-    if kind["type"] == "typed-dict" and type(value) is dict:
-        return all(
-            _is_plainly(field["schema"], value[name]) if name in value else not field["required"]
-            for name, field in kind["fields"].items()
-        )
-    if kind["type"] == "nullable":
-        return _is_plainly(kind["schema"], value)
-    if type(value) is str:
-        return kind is _STRING or kind is _TOKEN or value in kind.get("expected", ())
-    return (kind is _OBJECT and type(value) is dict) or (kind is _TOKEN and type(value) is int)
+def _fields(**rules: Rule) -> Rule:
+    """Return the rule for an object with these fields. A name that ends in `_` is optional, and may be null."""
+    fields = [(name.removesuffix("_"), rule, name.endswith("_")) for name, rule in rules.items()]
+
+    def check(value: Any, path: str, faults: list[tuple[str, str]]) -> None:
+        if not isinstance(value, dict):
+            return _OBJECT(value, path, faults)
+        for name, rule, is_optional in fields:
+            if name not in value and not is_optional:
+                faults.append((f"{path}.{name}", "Field required"))
+            elif value.get(name) is not None or not is_optional:
+                rule(value[name], f"{path}.{name}", faults)
+        return None
+
+    return check
+
+
+def _object_of(rule: Rule) -> Rule:
+    def check(value: Any, path: str, faults: list[tuple[str, str]]) -> None:
+        _OBJECT(value, path, faults)
+        for name, item in value.items() if isinstance(value, dict) else ():
+            rule(item, f"{path}.{name}", faults)
+
+    return check
+
+
+def _strings(most: int) -> Rule:
+    def check(value: Any, path: str, faults: list[tuple[str, str]]) -> None:
+        if not isinstance(value, list):
+            faults.append((path, "Input should be a valid list"))
+        elif len(value) > most:
+            faults.append((path, f"List should have at most {most} items after validation, not {len(value)}"))
+        else:
+            for index, item in enumerate(value):
+                _STRING(item, f"{path}.{index}", faults)
+
+    return check
 
 
 class Params:
-    def __init__(self, **fields: Json) -> None:
-        self.schema = _fields(_meta_=_fields(progressToken_=_TOKEN, **{f"{LOG_LEVEL_KEY}_": _LEVEL}), **fields)
+    """The params that a method takes, beside `_meta`."""
+
+    def __init__(self, **rules: Rule) -> None:
+        self._rule = _fields(_meta_=_fields(progressToken_=_TOKEN, **{f"{LOG_LEVEL_KEY}_": _LEVEL}), **rules)
 
     def check(self, params: Any) -> Any:
-        """The params as they came, or {} for none."""
-        params = {} if params is None else params
-        if not _is_plainly(self.schema, params):
-            self._validate(params)
+        """Return the params as they came, or {} for none. Raises RpcError."""
+        params, faults = {} if params is None else params, list[tuple[str, str]]()
+        self._rule(params, "", faults)
+        if faults:
+            said = (f"{text.shorten(path[1:]) or 'params'}: {why}" for path, why in faults[:_MOST_FAULTS_SHOWN])
+            raise RpcError(INVALID_PARAMS, f"Invalid params. {'; '.join(said)}.")
         return params
-
-    @cached_property
-    def _validator(self) -> "SchemaValidator":
-        from pydantic_core import SchemaValidator
-
-        return SchemaValidator(self.schema)
-
-    def _validate(self, params: Any) -> None:
-        from pydantic_core import ValidationError
-
-        try:
-            self._validator.validate_python(params)
-        except ValidationError as error:
-            faults = error.errors(include_input=False, include_url=False)[:5]
-            said = "; ".join(f"{text.shorten('.'.join(map(str, f['loc']))) or 'params'}: {f['msg']}" for f in faults)
-            raise RpcError(INVALID_PARAMS, f"Invalid params. {said}.") from None
 
 
 _RETRY = {"requestState_": _STRING, "inputResponses_": _object_of(_OBJECT)}
@@ -168,7 +154,7 @@ TASK = Params(taskId=_STRING)
 TASK_UPDATE = Params(taskId=_STRING, inputResponses=_RETRY["inputResponses_"])
 LEVEL = Params(level=_LEVEL)
 COMPLETE = Params(
-    ref=_fields(type={"type": "literal", "expected": ["ref/prompt", "ref/resource"]}, name_=_STRING, uri_=_STRING),
+    ref=_fields(type=_one_of(["ref/prompt", "ref/resource"]), name_=_STRING, uri_=_STRING),
     argument=_fields(name=_STRING, value=_STRING),
     context_=_fields(arguments_=_object_of(_STRING)),
 )

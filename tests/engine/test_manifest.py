@@ -4,7 +4,7 @@ import pytest
 
 from mcpsh.base.errors import ScriptError
 from mcpsh.shell import process
-from mcpsh.shell.manifest import bash_error_pattern
+from mcpsh.shell.errors import bash_error_pattern
 from tests.support import needs
 from tests.support.commands import load
 from tests.support.servers import eventually

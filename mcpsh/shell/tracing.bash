@@ -1,6 +1,6 @@
 # shellcheck disable=SC2154  # the other .bash files set some variables
 # shellcheck disable=SC2016  # traps expand when they run
-# Follows the script with a DEBUG trap while it is sourced, and leaves a trail on descriptor 55 for trail.py.
+# Follows the script with a DEBUG trap while it is sourced, and leaves a trace on descriptor 55 for manifest.py.
 #
 # Even an empty trap makes a loop five times slower. So once the script has gone round often enough, we
 # look away until the file that has the loop returns: wholly if nothing that is left of it could matter,
@@ -18,7 +18,7 @@ __mcpsh_on_return='{ __mcpsh_returned "${#BASH_SOURCE[@]}" "$_" || '$__mcpsh_rew
 __mcpsh_on_skim='case $BASH_COMMAND in *source\ *|.\ *|*\ .\ *|trap*|set\ *|exit*|*'$4'*)'
 __mcpsh_on_skim+='builtin eval "$__mcpsh_on_command";builtin : "$__mcpsh_last_word";esac'
 
-# SIGNAL TRAP. It fails, which asks the running trap to set that one.
+# Ask the running trap to set another, by failing: SIGNAL TRAP.
 __mcpsh_want_trap() {
   __mcpsh_signal=$1 __mcpsh_trap=$2
   builtin return 1
@@ -51,15 +51,15 @@ __mcpsh_observe() {
   fi
 }
 
-# FILE LINE FUNCTION LAST_WORD COMMAND
+# Write one step of the trace: FILE LINE FUNCTION LAST_WORD COMMAND.
 __mcpsh_note() {
   builtin enable printf
   builtin printf '%s\0%s\0%s\0%.1024s\0%.256s\0%s\0%s\0%s\0%s\0' \
     "$@" "$__mcpsh_depth" "${PWD-}" "$__mcpsh_frame_file" "$__mcpsh_frame_line" >&55 || builtin :
 }
 
-# LINE, of the command that is observed. Finds how far the innermost sourced file has come: the command may
-# be in a function that it called.
+# Find how far the innermost sourced file has come, given the LINE of the command that is observed. That
+# command may be in a function that the file called.
 __mcpsh_find_frame() {
   __mcpsh_frame_line=$1
   for ((__mcpsh_frame = 2; __mcpsh_frame < ${#BASH_SOURCE[@]} - 1; __mcpsh_frame++)); do
@@ -69,11 +69,11 @@ __mcpsh_find_frame() {
   __mcpsh_frame_file=${BASH_SOURCE[__mcpsh_frame]} __mcpsh_frame_depth=$((${#BASH_SOURCE[@]} - __mcpsh_frame))
 }
 
-# FILE LINE. The count doubles, so that deciding cannot cost more than it saves.
+# Stop tracing a long loop: FILE LINE. The count doubles, so that deciding cannot cost more than it saves.
 __mcpsh_look_away() {
   __mcpsh_rounds=0 __mcpsh_most_rounds=$((2 * __mcpsh_most_rounds))
   # Only a command substitution leaves alone a pipeline that bash 3.2 is in the middle of starting.
-  if [[ -n $(__mcpsh_rest_is_dull && builtin printf yes) ]]; then
+  if [[ -n $(__mcpsh_rest_needs_no_trace && builtin printf yes) ]]; then
     builtin set +T
     __mcpsh_trap=-
   else
@@ -90,9 +90,9 @@ __mcpsh_look_again() {
   __mcpsh_want_trap DEBUG "$__mcpsh_on_command"
 }
 
-# Whether no function, and nothing in the file that can still run, could source a file, take over or take
+# Succeed if no function, and nothing in the file that can still run, could source a file, take over or take
 # our traps. Whatever follows the file's first loop can run again.
-__mcpsh_rest_is_dull() {
+__mcpsh_rest_needs_no_trace() {
   [[ $__mcpsh_frame_file != "$__mcpsh_script" ]] || __mcpsh_frame_file=$__mcpsh_script_text
   [[ $__mcpsh_frame_file == /* && -f $__mcpsh_frame_file ]] || builtin return 1
   builtin declare -f | builtin command -p awk -v "from=$__mcpsh_frame_line" -v "takeover=$__mcpsh_takeover" '
@@ -105,7 +105,8 @@ __mcpsh_rest_is_dull() {
   ' - "$__mcpsh_frame_file"
 }
 
-# Under -T, the script's trap would fire whenever a nested function returns. Without -T we cannot see into those.
+# Let the script have its own RETURN trap. Under -T that would fire whenever a nested function returns, so we
+# turn -T off, and cannot see into those functions.
 __mcpsh_lend_return_trap() {
   __mcpsh_lent_at=$__mcpsh_depth
   builtin set +T

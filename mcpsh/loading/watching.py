@@ -4,17 +4,18 @@ import logging
 from contextlib import aclosing, suppress
 from pathlib import Path
 
-import anyio
+import asyncio
 import watchfiles
 
 from mcpsh.base.errors import McpshError, ScriptError
 from mcpsh.base.log import Log, describe
-from mcpsh.server.mount import Mount
+from mcpsh.loading.mount import Mount
 
 Fingerprints = dict[Path, tuple[int, ...]]
 
 
 async def reload_on_change(mount: Mount, log: Log) -> None:
+    """Reload the script after each change, until this is cancelled."""
     blamed: set[Path] = set()  # a broken edit may be mended in a file that the last good version never read
     seen = _fingerprints(mount, blamed)
     with suppress(OSError):
@@ -26,7 +27,7 @@ async def reload_on_change(mount: Mount, log: Log) -> None:
         try:
             await mount.reload()
             blamed = set()
-            log.write(logging.INFO, "reloaded", script=str(mount.path), tools=len(mount.spec.tools))
+            log.write(logging.INFO, "reloaded", script=str(mount.path), tools=len(mount.script.spec.tools))
         except McpshError as error:
             blamed = (
                 {diagnostic.where.file for diagnostic in error.diagnostics}
@@ -45,11 +46,13 @@ async def reload_on_change(mount: Mount, log: Log) -> None:
 
 
 async def _next_change(mount: Mount, blamed: set[Path], seen: Fingerprints, log: Log) -> Fingerprints:
+    """Wait until a reload is due, and return the state of the files at that moment."""
+
     def is_due() -> bool:
         return mount.wants_reload or _fingerprints(mount, blamed) != seen
 
     while not is_due():
-        # Folders, because editors save by replacing the file. The timeout makes the first yield come after
+        # We watch folders, because editors save by replacing the file. The timeout makes the first yield come after
         # the watch has begun, so that a change made before that is not missed.
         folders = {file.parent for file in seen if file.parent.is_dir()}
         watch = watchfiles.awatch(
@@ -62,12 +65,12 @@ async def _next_change(mount: Mount, blamed: set[Path], seen: Fingerprints, log:
                         break
         except Exception as error:  # such as over a neighbour whose name is not UTF-8, or with no watches left
             log.write(logging.DEBUG, "watching failed; trying again", detail=describe(error))
-            await anyio.sleep(1)
+            await asyncio.sleep(1)
     return _fingerprints(mount, blamed)
 
 
 def _fingerprints(mount: Mount, others: set[Path]) -> Fingerprints:
-    return {file: _fingerprint(file) for file in (mount.path, *mount.spec.files, *others)}
+    return {file: _fingerprint(file) for file in (mount.path, *mount.script.spec.files, *others)}
 
 
 def _fingerprint(file: Path) -> tuple[int, ...]:

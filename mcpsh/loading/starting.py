@@ -1,0 +1,73 @@
+"""The first half of a load: reads the entry script, decides how it must be sourced, and starts bash on it.
+
+Everything here blocks and nothing imports asyncio, so `serve` can do it before its slow imports.
+"""
+
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+from mcpsh.base import text
+from mcpsh.base.errors import Diagnostic, Location, ScriptError
+from mcpsh.config.resolving import Config, ScriptConfig
+from mcpsh.script import guards, legacy, reader
+from mcpsh.script.scanner import SourceFile
+from mcpsh.script.tags import KNOWN_TAGS
+from mcpsh.shell.launch import Launch, Spawned, find_bash
+
+if TYPE_CHECKING:
+    from mcpsh.sandbox.confinement import Sandbox
+
+NO_TOOLS = "the script defines no tools"
+NO_TOOLS_FIX = "Define a function whose name starts with tool_, such as: tool_hello() { echo hello; }"
+# A call sets these. The values that the server inherited would pass for a request's.
+_REQUEST_VARIABLES = {"MCP_CALLER", "MCP_CALLER_SCOPES", "TRACEPARENT", "TRACESTATE"}
+_MAY_DEFINE_TOOLS = (
+    r"tool_|mcp_|MCP_|\b(?:source|eval)\b|(?:^|[;&|({!)]|\b(?:if|then|else|do|builtin|command))\s*\.\s"
+)
+
+
+class StartedScript(NamedTuple):
+    """A script whose bash has begun to source it."""
+
+    source: SourceFile
+    spawned: Spawned
+    sandbox: "Sandbox | None"
+
+
+def start_script(
+    script: ScriptConfig, config: Config, content: bytes | None = None, as_legacy: bool | None = None
+) -> StartedScript:
+    """Start bash on a script, or on `content` in its place. Raises McpshError, and then nothing has run.
+
+    Main guards must fire in a legacy server and in no other. Without `as_legacy`, that is guessed from the text.
+    """
+    path = script.path.absolute()
+    content = text.read_bytes(path, "the script") if content is None else content
+    source = SourceFile(path.resolve(), text.decode(content))
+    has_tags = any(block.has_any(KNOWN_TAGS) for block in source.blocks)
+    code = (line for line in source.lines if not line.lstrip().startswith("#"))
+    if not (has_tags or any(re.search(_MAY_DEFINE_TOOLS, line) for line in code)):
+        raise ScriptError(Diagnostic(Location(source.path), f"{NO_TOOLS}, so it was not run", NO_TOOLS_FIX))
+    as_legacy = legacy.looks_legacy(source) if as_legacy is None else as_legacy
+    environment = _environment(source, config.environment_of(script), as_legacy)
+    bash = find_bash(config.settings.bash, environment.get("PATH"))
+    sandbox, sandbox_tags = None, guards.sandbox_tags(source)
+    if sandbox_tags or script.sandbox is not None or config.settings.sandbox is not None:
+        from mcpsh.sandbox.confinement import Sandbox
+
+        sandbox = Sandbox(sandbox_tags, source, script, config, environment, bash)
+        environment = sandbox.environment
+    launch = Launch(source.path, content, bash, config.cwd, environment, legacy.MAIN_LOOP, as_legacy, sandbox)
+    return StartedScript(source, Spawned(launch), sandbox)
+
+
+def _environment(source: SourceFile, inherited: dict[str, str], is_legacy: bool) -> dict[str, str]:
+    """Return the environment for a script's top-level code, with the `@env` settings of its header."""
+    environment = {**inherited, "MCP_SCRIPT_DIR": str(source.path.parent)}
+    for name in _REQUEST_VARIABLES & environment.keys():
+        if all(env.name != name for env in reader.settings_anywhere(source)):
+            del environment[name]
+    if not is_legacy:
+        for env in reader.read_header(source).env:  # wrong tags are reported after the load, all together
+            environment[env.name] = environment.get(env.name) or env.default or ""
+    return environment
