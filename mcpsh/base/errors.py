@@ -1,10 +1,12 @@
-"""The exceptions that cross layers, split by who has to act."""
+"""The exceptions that every layer shares, and the diagnostics that they carry."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 
 class Location(NamedTuple):
+    """A line of a file."""
+
     file: Path
     line: int = 0  # 0 stands for the file as a whole
 
@@ -13,7 +15,7 @@ class Location(NamedTuple):
 
 
 class Diagnostic(NamedTuple):
-    """One thing wrong with a file, and how to mend it."""
+    """One problem in a file, with its location and its fix."""
 
     where: Location
     cause: str
@@ -21,7 +23,7 @@ class Diagnostic(NamedTuple):
 
     @property
     def sentence(self) -> str:
-        """On one line, for the log."""
+        """Return the diagnostic on one line, for the log."""
         return f"{self.where}: {self.cause}. {self.fix}"
 
     def __str__(self) -> str:
@@ -29,19 +31,20 @@ class Diagnostic(NamedTuple):
 
 
 class McpshError(Exception):
-    """A fault that the person running mcpsh can mend. Its message gives the place, the cause and the fix."""
+    """An error that the person running mcpsh can fix. Its message gives the place, the cause and the fix."""
 
     def __init__(self, cause: str, fix: str | None = None) -> None:
         super().__init__(f"{cause}\n  fix: {fix}" if fix else cause)
 
 
 def missing_extra(feature: str, extra: str, error: ImportError) -> McpshError:
+    """Return the error for a feature whose optional dependencies are not installed."""
     fix = f'In a clone of mcpsh, run `pip install ".[{extra}]"`; or give pip "mcpsh-sdk[{extra}] @ git+URL".'
     return McpshError(f"{feature} needs the extra {extra}: {error}", fix)
 
 
 class ScriptError(McpshError):
-    """The script, or a file that goes with it, cannot be loaded."""
+    """An error that stops a script, or a file that goes with it, from loading."""
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__("\n".join(map(str, diagnostics)))
@@ -49,7 +52,7 @@ class ScriptError(McpshError):
 
 
 class ParseError(Exception):
-    """A wrong tag, setting or helper call, raised by code that does not know where it stands."""
+    """An invalid tag, setting or helper call. The code that catches it adds the location, with `at`."""
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause)
@@ -61,9 +64,9 @@ class ParseError(Exception):
 
 
 class NotStarted(Exception):
-    """The machine had no process, descriptor or disk space for a call. Its function did not run."""
+    """A call did not run, because the machine had no process, descriptor or disk space for it."""
 
-    reason = "the server is short of resources"  # for the model
+    reason = "the server is short of resources"  # shown to the model
 
 
 class ShuttingDown(NotStarted):

@@ -1,4 +1,4 @@
-"""Turns bytes and other people's strings into text that is safe to show."""
+"""Reads text files, and makes untrusted bytes and strings safe to show."""
 
 import codecs
 import re
@@ -11,43 +11,45 @@ from typing import Any
 from mcpsh.base import jsontext
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
 
-_TERMINAL_ESCAPE = re.compile(
-    r"""\x1b(?: \[ [0-?]* [ -/]* [@-~]                       # colours and cursor movement
-              | [\]PX^_] [^\x07\x1b\n]* (?:\x07|\x1b\\)      # titles and links
-              | [ -/]* [0-~]
-              | )""",
-    re.VERBOSE,
-)
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_TERMINAL_ESCAPE = r"""(?x)
+    \x1b(?: \[ [0-?]* [ -/]* [@-~]                       # colours and cursor movement
+          | [\]PX^_] [^\x07\x1b\n]* (?:\x07|\x1b\\)      # titles and links
+          | [ -/]* [0-~]
+          | )"""
+_UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+
+READER: ContextVar[Callable[[Path], bytes] | None] = ContextVar("reader", default=None)
 
 
 def readable(data: bytes | bytearray) -> str:
-    """A program's output without invalid UTF-8, NUL or terminal escapes."""
+    """Decode a program's output, leaving no invalid UTF-8, NUL or terminal escapes."""
     return plain(data.decode(errors="replace"))
 
 
 def plain(text: str) -> str:
+    """Remove terminal escapes, and replace NUL."""
     text = text.replace("\0", "\ufffd")
-    return _TERMINAL_ESCAPE.sub("", text) if "\x1b" in text else text
+    return re.sub(_TERMINAL_ESCAPE, "", text) if "\x1b" in text else text
 
 
 def one_line(text: str) -> str:
-    """Escape whatever could end a line, move a cursor or reorder what is shown."""
-    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    """Escape the characters that could end a line, move a cursor or reorder what is shown."""
+    return text if text.isprintable() else re.sub(_UNPRINTABLE, lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def shorten(text: str, limit: int = 80) -> str:
-    """Mask a secret before this, or the cut could leave half of it."""
+    """Truncate text and keep it on one line. Mask secrets first, or the cut could leave half of one."""
     return one_line(text if len(text) <= limit else text[:limit] + "…")
 
 
 def quoted(value: Any) -> str:
-    """A value that someone sent, as short JSON for a message."""
+    """Return a value as short JSON, for an error message."""
     return shorten(jsontext.compact(value))
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    import difflib  # only mistakes pay for the import
+    """Return the known word that is most like `word`, if any is close enough."""
+    import difflib  # slow to import, and needed only for error messages
 
     by_lowercase = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word[:200].lower(), by_lowercase, 1, cutoff)
@@ -55,19 +57,16 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def as_unix(data: bytes) -> bytes:
-    """A file's content with no byte order mark and with LF line ends, however it was saved."""
+    """Return a file's content with LF line ends and no byte order mark. UTF-16 becomes UTF-8."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16", errors="replace").encode()
     data = data.removeprefix(codecs.BOM_UTF8)
     return data.replace(b"\r\n" if b"\n" in data else b"\r", b"\n")
 
 
-READER: ContextVar[Callable[[Path], bytes] | None] = ContextVar("reader", default=None)
-
-
 @contextmanager
 def reading_with(reader: Callable[[Path], bytes] | None) -> Iterator[None]:
-    """Within this, and in the threads that it starts, files are read by `reader`, which may refuse them."""
+    """Read files through `reader`, which may refuse them, in this block and in the threads that it starts."""
     token = READER.set(reader)
     try:
         yield
@@ -76,6 +75,7 @@ def reading_with(reader: Callable[[Path], bytes] | None) -> Iterator[None]:
 
 
 def read_bytes(path: Path, what: str) -> bytes:
+    """Read a file, or raise a ScriptError that calls it `what`."""
     try:
         return (READER.get() or Path.read_bytes)(path)
     except OSError as error:
@@ -84,6 +84,7 @@ def read_bytes(path: Path, what: str) -> bytes:
 
 
 def decode(content: bytes) -> str:
+    """Decode a file's content as UTF-8, falling back to Windows-1252."""
     data = as_unix(content)
     try:
         return data.decode()
