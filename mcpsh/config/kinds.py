@@ -1,7 +1,4 @@
-"""The kinds of value that a setting can have. Tags write their amounts the same way.
-
-What a caller and a scope may be called.
-"""
+"""Parses the values of settings and tags: durations, sizes, addresses, scopes and so on. Errors are ParseErrors."""
 
 import os
 import re
@@ -22,29 +19,97 @@ _BYTES = {"": 1.0, "b": 1.0} | {
     prefix + suffix: 1024.0**power for power, prefix in enumerate("kmg", 1) for suffix in ("", "b", "ib")
 }
 _PER_SECOND = {"": 1.0} | {f"/{unit}": 1 / seconds for unit, seconds in _SECONDS.items() if unit}
-_TRUTH = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromkeys(
+_BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromkeys(
     ("0", "false", "f", "no", "n", "off"), False
 )
 
+OWNER = "owner"  # the caller's name over stdio, with the shared token, and on the command line
+_MAX_NAME_LENGTH = 255
 
-def _amount(words: str, units: Mapping[str, float], what: str, examples: str, least: float) -> float:
+
+class Kind(NamedTuple):
+    """The type of a setting: its parser, and its placeholder in --help."""
+
+    metavar: str
+    parse: Callable[[str], Any]
+    choices: Collection[str] = ()
+    repeats: bool = False
+
+    def read(self, value: object, folder: Path | None = None) -> Any:
+        """Parse a value, or raise ParseError. Relative paths start at `folder`, if it is given."""
+        if self.repeats:
+            values = value if isinstance(value, list | tuple) else [value]
+            return tuple(item for each in values for item in self.parse(as_words(each)))
+        if isinstance(value, bool) and self is not SWITCH:
+            raise ParseError("it takes a value, not true or false", f"Give it a {self.metavar}, or leave it out.")
+        words = as_words(value)
+        if folder and (
+            self in (FILE, FOLDER) or (self is PROGRAM and "/" in words) or (self is STORE and "://" not in words)
+        ):
+            words = str(folder / os.path.expanduser(words))
+        return self.parse(_with_absolute_paths(words, folder) if folder and self is POLICY else words)
+
+
+def one_of(choices: Collection[str]) -> Kind:
+    def parse(words: str) -> str:
+        if words.strip().lower() not in choices:
+            raise ParseError(f"{words!r} is not one of its choices", f"Write one of {', '.join(choices)}.")
+        return words.strip().lower()
+
+    return Kind("|".join(choices), parse, choices)
+
+
+def list_of(metavar: str) -> Kind:
+    return Kind(metavar, _parse_list, repeats=True)
+
+
+def as_words(value: object) -> str:
+    """Return a value from a .toml file or from Python as it would be typed after a flag."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.9f}".rstrip("0").rstrip(".")  # never with an exponent
+    if isinstance(value, str | int | os.PathLike) and "\0" not in str(value):
+        return str(value)
+    raise ParseError(f"{text.shorten(repr(value))} is not one word or number", "Give a single value, such as a string.")
+
+
+def _with_absolute_paths(policy: str, folder: Path) -> str:
+    """Return a sandbox policy with `folder` put before each relative path."""
+    import shlex
+
+    relative = r"""(?<!\S)(["']?)(read|write)=(?=["']?[^/$~"'\s])"""
+    return re.sub(relative, lambda found: f"{found[2]}={shlex.quote(f'{folder}/')}{found[1]}", policy)
+
+
+def _parse_amount(words: str, units: Mapping[str, float], what: str, examples: str, minimum: float) -> float:
     found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) ?(\S*)", words.strip().lower())
-    if not found or found[2] not in units or float(found[1]) * units[found[2]] < least:
+    if not found or found[2] not in units or float(found[1]) * units[found[2]] < minimum:
         raise ParseError(f"{words!r} is not {what} above zero", f"Write it like {examples}.")
     return float(found[1]) * units[found[2]]
 
 
 def parse_duration(words: str) -> float:
-    return _amount(words, _SECONDS, "a duration", "500ms, 30s, 5m or 2h", 0.001)
+    return _parse_amount(words, _SECONDS, "a duration", "500ms, 30s, 5m or 2h", 0.001)
 
 
 def parse_size(words: str) -> int:
-    return int(_amount(words, _BYTES, "a size", "4096, 50k or 2m", 1))
+    return int(_parse_amount(words, _BYTES, "a size", "4096, 50k or 2m", 1))
+
+
+def _parse_rate(words: str) -> float:
+    return _parse_amount(words, _PER_SECOND, "a rate", "5 (calls a second) or 100/m", 1e-6)
 
 
 def parse_count(words: str) -> int:
     if not re.fullmatch("0*[1-9][0-9]{0,8}", words.strip()):
         raise ParseError(f"{words!r} is not a whole number above zero", "Write it like 1 or 8.")
+    return int(words)
+
+
+def _parse_count_or_zero(words: str) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,18}", words.strip()):
+        raise ParseError(f"{words!r} is not a whole number", "Write it like 0 or 100.")
     return int(words)
 
 
@@ -55,7 +120,7 @@ def parse_website(words: str) -> str:
 
 
 def parse_secure_url(words: str) -> str:
-    """One that can stand in a header, between quotes. Only loopback does without TLS."""
+    """Accept an https URL that is safe between quotes in a header. Only loopback may use http."""
     host = r"https://[\w.:\[\]-]+|http://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
     if not re.fullmatch(rf"({host})(/[!$-\[\]-~]*)?", words, re.ASCII):
         fix = "Write it like https://example.com/path. Only localhost may have http://."
@@ -63,20 +128,10 @@ def parse_secure_url(words: str) -> str:
     return words
 
 
-def _parse_count_or_zero(words: str) -> int:
-    if not re.fullmatch(r"\+?[0-9]{1,18}", words.strip()):
-        raise ParseError(f"{words!r} is not a whole number", "Write it like 0 or 100.")
-    return int(words)
-
-
-def _parse_rate(words: str) -> float:
-    return _amount(words, _PER_SECOND, "a rate", "5 (calls a second) or 100/m", 1e-6)
-
-
 def _parse_switch(words: str) -> bool:
-    if words.strip().lower() not in _TRUTH:
+    if words.strip().lower() not in _BOOLEANS:
         raise ParseError(f"{words!r} is neither on nor off", "Write true or false.")
-    return _TRUTH[words.strip().lower()]
+    return _BOOLEANS[words.strip().lower()]
 
 
 def _parse_address(words: str) -> tuple[str, int]:
@@ -92,52 +147,8 @@ def _parse_folder(words: str) -> Path:
     return Path(words)
 
 
-def _parse_list(words: str) -> tuple[str, ...]:
-    return tuple(item.strip() for item in words.split(",") if item.strip())
-
-
-def as_words(value: object) -> str:
-    """A value from a .toml file or from Python, as it would be typed after a flag."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
-        return f"{value:.9f}".rstrip("0").rstrip(".")  # never with an exponent
-    if isinstance(value, str | int | os.PathLike) and "\0" not in str(value):
-        return str(value)
-    raise ParseError(f"{text.shorten(repr(value))} is not one word or number", "Give a single value, such as a string.")
-
-
-class Kind(NamedTuple):
-    metavar: str
-    parse: Callable[[str], Any]
-    choices: Collection[str] = ()
-    repeats: bool = False
-
-    def read(self, value: object, folder: Path | None = None) -> Any:
-        """A path is relative to `folder`, if there is one. Raises Mistake."""
-        if self.repeats:
-            values = value if isinstance(value, list | tuple) else [value]
-            return tuple(item for each in values for item in self.parse(as_words(each)))
-        if isinstance(value, bool) and self is not SWITCH:
-            raise ParseError("it takes a value, not true or false", f"Give it a {self.metavar}, or leave it out.")
-        words = as_words(value)
-        if folder and (
-            self in (FILE, FOLDER) or (self is PROGRAM and "/" in words) or (self is STORE and "://" not in words)
-        ):
-            words = str(folder / os.path.expanduser(words))
-        return self.parse(_anchored(words, folder) if folder and self is POLICY else words)
-
-
-def _anchored(policy: str, folder: Path) -> str:
-    """A sandbox's words, with its relative paths starting at `folder`."""
-    import shlex
-
-    relative = r"""(?<!\S)(["']?)(read|write)=(?=["']?[^/$~"'\s])"""
-    return re.sub(relative, lambda found: f"{found[2]}={shlex.quote(f'{folder}/')}{found[1]}", policy)
-
-
 def _parse_store(words: str) -> Path | str:
-    """A URL stays a string. No message repeats it, as it may hold a password."""
+    """Parse a folder or a Postgres URL. No error repeats the URL, as it may hold a password."""
     if words.startswith(("postgresql://", "postgres://")):
         return words
     if "://" in words or not words.strip():
@@ -145,17 +156,35 @@ def _parse_store(words: str) -> Path | str:
     return Path(os.path.expanduser(words))
 
 
-def one_of(choices: Collection[str]) -> Kind:
-    def parse(words: str) -> str:
-        if words.strip().lower() not in choices:
-            raise ParseError(f"{words!r} is not one of its choices", f"Write one of {', '.join(choices)}.")
-        return words.strip().lower()
-
-    return Kind("|".join(choices), parse, choices)
+def _parse_list(words: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in words.split(",") if item.strip())
 
 
-def list_of(metavar: str) -> Kind:
-    return Kind(metavar, _parse_list, repeats=True)
+def check_caller(name: str) -> str:
+    """Return `name` if a caller may have it."""
+    if name == OWNER:
+        raise ParseError(f"the name {OWNER} is that of whoever runs the server", "Choose another.")
+    if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
+        fix = f"Use up to {_MAX_NAME_LENGTH} printable characters, with no space at either end."
+        raise ParseError(f"{text.quoted(name)} cannot be the name of a caller", fix)
+    return name
+
+
+def is_scope(word: object) -> bool:
+    """Return whether `word` is a scope by RFC 6749, 3.3. Commas are excluded, as people put them between scopes."""
+    return isinstance(word, str) and bool(re.fullmatch(r"[!#-+\--\[\]-~]+", word))
+
+
+def parse_scopes(words: str) -> tuple[str, ...]:
+    scopes = tuple(words.replace(",", " ").split())
+    if not scopes:
+        raise ParseError("no scope is named", "Give one, such as db:write.")
+    for scope in scopes:
+        if not is_scope(scope) or "'" in scope:
+            raise ParseError(f"{text.quoted(scope)} cannot be a scope", "Use ASCII with no quotes, as in db:write.")
+        if "*" in scope:
+            raise ParseError(f"{text.quoted(scope)} is no scope, as there are no wildcards", "Name each one.")
+    return scopes
 
 
 SWITCH = Kind("", _parse_switch)
@@ -172,33 +201,3 @@ PROGRAM = Kind("PATH", str)
 POLICY = Kind("POLICY", str)
 URL = Kind("URL", parse_secure_url)
 WORD = Kind("TEXT", str)
-
-
-OWNER = "owner"  # the one caller of stdio, of the shared token and of the commands
-_LONGEST_NAME = 255
-
-
-def check_caller(name: str) -> str:
-    if name == OWNER:
-        raise ParseError(f"the name {OWNER} is that of whoever runs the server", "Choose another.")
-    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and name == name.strip()):
-        fix = f"Use up to {_LONGEST_NAME} printable characters, with no space at either end."
-        raise ParseError(f"{text.quoted(name)} cannot be the name of a caller", fix)
-    return name
-
-
-def is_scope(word: object) -> bool:
-    """RFC 6749, 3.3, less the comma, which people put between scopes."""
-    return isinstance(word, str) and bool(re.fullmatch(r"[!#-+\--\[\]-~]+", word))
-
-
-def parse_scopes(words: str) -> tuple[str, ...]:
-    scopes = tuple(words.replace(",", " ").split())
-    if not scopes:
-        raise ParseError("no scope is named", "Give one, such as db:write.")
-    for scope in scopes:
-        if not is_scope(scope) or "'" in scope:
-            raise ParseError(f"{text.quoted(scope)} cannot be a scope", "Use ASCII with no quotes, as in db:write.")
-        if "*" in scope:
-            raise ParseError(f"{text.quoted(scope)} is no scope, as there are no wildcards", "Name each one.")
-    return scopes

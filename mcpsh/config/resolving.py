@@ -1,9 +1,4 @@
-"""Reads a file of NAME=VALUE lines.
-
-Reads a .toml file that describes a server: its identity, its settings and its scripts.
-
-Settles a server's configuration. A flag or a keyword beats MCPSH_*, which beats the .toml file.
-"""
+"""Builds a server's Config. A flag or a keyword overrides MCPSH_*, which overrides the .toml file."""
 
 import io
 import os
@@ -18,8 +13,177 @@ from mcpsh.base.errors import Diagnostic, Location, McpshError, ParseError, Scri
 from mcpsh.config import kinds
 from mcpsh.config.settings import OPTIONS, SECRETS, Settings, flag, variable
 
+_IDENTITY_KEYS = ("name", "version", "instructions", "title", "website")
+_TOP_KEYS = (*_IDENTITY_KEYS, "scripts", *OPTIONS)
+_SCRIPT_KEYS = ("path", "prefix", "env", "sandbox")
+_SCRIPTS_TABLE = r"\s*\[\[\s*scripts\s*\]\]"
+_SCRIPTS_FIX = 'For each script, write a line [[scripts]] and under it path = "FILE".'
+
+_MIN_KEY_LENGTH = 16
+_SETTINGS_BY_LETTERS = {name.replace("_", "").upper(): name for name in (*OPTIONS, *SECRETS)}
+
+
+class ScriptConfig(NamedTuple):
+    """The configuration of one of a server's scripts."""
+
+    path: Path
+    prefix: str = ""  # put before the name of everything that it serves
+    env: Mapping[str, str] = {}
+    sandbox: str | None = None
+
+
+class Config(NamedTuple):
+    """A server's whole configuration."""
+
+    scripts: Sequence[ScriptConfig]
+    settings: Settings
+    cwd: Path
+    environment: Mapping[str, str]  # what scripts inherit, before their own `env`
+    file: Path | None = None  # the .toml
+    in_file: frozenset[str] = frozenset()  # the names of the settings in that file
+    identity: Mapping[str, str] = {}
+    secrets: Mapping[str, str] = {}  # the values of the SECRETS that are set
+    warnings: Sequence[str] = ()
+
+    @property
+    def paths(self) -> list[Path]:
+        """Return the paths to put on a command line that starts this server from any folder."""
+        return [path.resolve() for path in ([self.file] if self.file else [script.path for script in self.scripts])]
+
+    @property
+    def usual_store(self) -> Path:
+        """Return the default folder for jobs."""
+        state = self.environment.get("XDG_STATE_HOME", "")
+        return (Path(state) if os.path.isabs(state) else Path.home() / ".local/state") / "mcpsh"
+
+    def environment_of(self, script: ScriptConfig) -> dict[str, str]:
+        return {**self.environment, **script.env, "PWD": str(self.cwd)}
+
+
+class ConfigFile(NamedTuple):
+    """The contents of a .toml file."""
+
+    scripts: list[ScriptConfig]
+    identity: dict[str, str]  # the values of the _IDENTITY_KEYS that the file has
+    settings: dict[str, Any]
+
+
+def resolve(
+    paths: Sequence[Path],
+    given: Mapping[str, object],
+    environ: Mapping[str, str],
+    is_serving: bool,
+    spell: Callable[[str], str] = flag,
+    also: Collection[str] = (),
+) -> Config:
+    """Merge all the sources of settings, or raise McpshError.
+
+    `given` holds the unparsed flags or keywords, and `spell` turns a setting's name into the form that the user typed.
+    Settings that are only for serving are ignored unless `is_serving` is true or `also` names them.
+    """
+    file = next(filter(is_toml, paths), None)
+    if file and len(paths) > 1:
+        raise McpshError(f"{file} must stand alone", "List all the scripts in it, each under [[scripts]].")
+    from_file = read_toml(file) if file else ConfigFile([ScriptConfig(path) for path in paths], {}, {})
+    chosen = {name: _read_setting(name, value, spell(name)) for name, value in given.items()}
+    env_file = chosen.get("env_file") or environ.get(variable("env_file")) or from_file.settings.get("env_file")
+    if env_file:
+        environ = {**environ, **{k: v for k, v in read_env_file(Path(env_file)).items() if not environ.get(k)}}
+    variables, warnings = _read_variables(environ)
+    values: dict[str, Any] = {}
+    for name, option in OPTIONS.items():
+        if option.only_for_serving and not (is_serving or name in also):
+            continue
+        if name in chosen:
+            values[name] = chosen[name]
+        elif name in variables:
+            words = variables[name]
+            values[name] = _read_setting(name, words.split() if option.kind.repeats else words, variable(name))
+        elif name in from_file.settings and not any(SECRETS.get(secret) == name for secret in variables):
+            values[name] = from_file.settings[name]
+    settings = Settings(**values)
+    secrets = _read_secrets(settings, variables) if is_serving else {}
+    _check_auth(settings, "token" in secrets, spell)
+    return Config(
+        from_file.scripts,
+        settings,
+        _working_directory(settings.cwd),
+        for_scripts(environ),
+        file,
+        frozenset(from_file.settings),
+        from_file.identity,
+        secrets,
+        warnings,
+    )
+
+
+def for_scripts(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment without mcpsh's own variables."""
+    return {name: value for name, value in environ.items() if not name.startswith("MCPSH_")}
+
+
+def _read_setting(name: str, value: object, place: str) -> Any:
+    if name not in OPTIONS:
+        raise McpshError(f"{place}: there is no such setting", f"The nearest is {text.nearest(name, OPTIONS, 0)}.")
+    try:
+        return OPTIONS[name].kind.read(value)
+    except ParseError as error:
+        raise McpshError(f"{place}: {error.cause}", error.fix) from None
+
+
+def _read_variables(environ: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+    """Return the MCPSH_* values by setting, and a warning for each unknown name. Underscores are optional."""
+    values, warnings = {}, []
+    for written, value in environ.items():
+        if written.startswith("MCPSH_") and value:
+            name = _SETTINGS_BY_LETTERS.get(written.removeprefix("MCPSH_").replace("_", "").upper())
+            if not name:
+                nearest = text.nearest(written, map(variable, _SETTINGS_BY_LETTERS.values()), 0)
+                warnings.append(f"{text.shorten(written)} is no setting, and is ignored. The nearest is {nearest}.")
+            elif written == variable(name) or not environ.get(variable(name)):
+                values[name] = value
+    return values, warnings
+
+
+def _read_secrets(settings: Settings, variables: Mapping[str, str]) -> dict[str, str]:
+    secrets = {}
+    for name, setting in SECRETS.items():
+        file = getattr(settings, setting)
+        value = (text.read_text(file, "the file") if file else variables.get(name, "")).strip()
+        if file and not value:
+            raise McpshError(f"{file} is empty", "Put the secret in it, such as from `openssl rand -hex 32`.")
+        if name == "token" and not value.replace("\t", " ").isprintable():
+            cause = "holds more than one line, or a control character, so no client could send it"
+            raise McpshError(f"{file or variable(name)} {cause}", "Keep only the token, on one line.")
+        if name == "state_key" and 0 < len(value) < _MIN_KEY_LENGTH:
+            fix = "Make one with `openssl rand -hex 32`."
+            raise McpshError(f"the state key is under {_MIN_KEY_LENGTH} characters", fix)
+        if value:
+            secrets[name] = value
+    return secrets
+
+
+def _check_auth(settings: Settings, has_token: bool, spell: Callable[[str], str]) -> None:
+    """Refuse auth settings that conflict or are incomplete."""
+    ways = [spell(name) for name in ("callers", "oauth_issuer") if getattr(settings, name)]
+    if len(ways := ways + [f"the shared token of {variable('token')} or {spell('token_file')}"] * has_token) > 1:
+        raise McpshError(f"{ways[0]} and {ways[1]} would each decide who may call", "Keep one.")
+    for given, needed in (("oauth_issuer", "resource"), ("resource", "oauth_issuer"), ("oauth_audience", "resource")):
+        if getattr(settings, given) and not getattr(settings, needed):
+            fix = f"Give {spell('oauth_issuer')} the issuer's address, and {spell('resource')} that of this server."
+            raise McpshError(f"{spell(given)} needs {spell(needed)}", fix)
+
+
+def _working_directory(cwd: Path | None) -> Path:
+    try:
+        return Path(os.path.abspath(cwd or "."))
+    except FileNotFoundError:
+        fix = "Change to one that does, or pass --cwd."
+        raise McpshError("the working directory no longer exists", fix) from None
+
 
 def read_env_file(file: Path) -> dict[str, str]:
+    """Read a file of NAME=VALUE lines."""
     from dotenv.parser import parse_stream  # dotenv_values would only log a line that it cannot read
 
     values = {}
@@ -38,30 +202,12 @@ def read_env_file(file: Path) -> dict[str, str]:
     return values
 
 
-_IDENTITY_KEYS = ("name", "version", "instructions", "title", "website")
-_TOP_KEYS = (*_IDENTITY_KEYS, "scripts", *OPTIONS)
-_SCRIPT_KEYS = ("path", "prefix", "env", "sandbox")
-_SCRIPTS_TABLE = r"\s*\[\[\s*scripts\s*\]\]"
-_SCRIPTS_FIX = 'For each script, write a line [[scripts]] and under it path = "FILE".'
+def is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
 
 
-class ScriptConfig(NamedTuple):
-    """One script of a server."""
-
-    path: Path
-    prefix: str = ""  # for the names of all that it serves
-    env: Mapping[str, str] = {}
-    sandbox: str | None = None
-
-
-class ServerFile(NamedTuple):
-    scripts: list[ScriptConfig]
-    identity: dict[str, str]  # the name, the version and the like, as far as it gives them
-    settings: dict[str, Any]
-
-
-def read_toml(file: Path) -> ServerFile:
-    """Raises ScriptError, with every problem at once."""
+def read_toml(file: Path) -> ConfigFile:
+    """Read a config file, or raise a ScriptError that lists all its problems."""
     import tomllib
 
     content = text.read_text(file, "the config file")
@@ -77,18 +223,20 @@ def read_toml(file: Path) -> ServerFile:
 
 
 class _TomlReader:
+    """A validator of a parsed config file, which collects a Diagnostic for each wrong key."""
+
     def __init__(self, file: Path, content: str) -> None:
         self._file = file
         self._folder = file.resolve().parent
         self._lines = content.split("\n")
         self._diagnostics: list[Diagnostic] = []
 
-    def read(self, document: dict[str, Any]) -> ServerFile:
-        found = ServerFile([], {}, {})
+    def read(self, document: dict[str, Any]) -> ConfigFile:
+        found = ConfigFile([], {}, {})
         seen = set()
         for key, value in document.items():
-            with self._blame(key, 0):
-                name = _known(key, _TOP_KEYS)
+            with self._collect_errors(key, 0):
+                name = _known_key(key, _TOP_KEYS)
                 if name in seen:
                     raise ParseError("it is given twice", "Keep one.")
                 seen.add(name)
@@ -109,15 +257,16 @@ class _TomlReader:
             raise ParseError("it is not a list of tables", _SCRIPTS_FIX)
         starts = [number for number, line in enumerate(self._lines) if re.match(_SCRIPTS_TABLE, line)]
         for index, table in enumerate(tables):
-            start, fields, diagnostics = starts[index] if index < len(starts) else 0, {}, len(self._diagnostics)
+            start = starts[index] if index < len(starts) else 0
+            fields, earlier_errors = {}, len(self._diagnostics)
             for key, value in table.items():
-                with self._blame(key, start):
+                with self._collect_errors(key, start):
                     if key.replace("-", "_") in _TOP_KEYS and key not in _SCRIPT_KEYS:
                         raise ParseError("it is a key of the whole server", "Move it above the first [[scripts]].")
-                    fields[key] = self._script_field(_known(key, _SCRIPT_KEYS), value)
+                    fields[key] = self._script_field(_known_key(key, _SCRIPT_KEYS), value)
             if "path" in fields:
                 yield ScriptConfig(**fields)
-            elif len(self._diagnostics) == diagnostics:
+            elif len(self._diagnostics) == earlier_errors:
                 self._diagnostics.append(
                     Diagnostic(Location(self._file, start + 1), "this script has no path", _SCRIPTS_FIX)
                 )
@@ -139,22 +288,18 @@ class _TomlReader:
         return path
 
     @contextmanager
-    def _blame(self, key: str, start: int) -> Iterator[None]:
-        """tomllib keeps no positions, so look for the key from the line where its table starts."""
+    def _collect_errors(self, key: str, start: int) -> Iterator[None]:
+        """Record a ParseError at the line of `key`. tomllib keeps no positions, so search from line `start`."""
         try:
             yield
-        except ParseError as parse_error:
+        except ParseError as error:
             written = re.compile(rf"""(?:^[\s\[]*(?:scripts\.)?|[{{,]\s*)["']?{re.escape(key)}["']?\s*[=.\]]""")
             line = next((n for n in range(start, len(self._lines)) if written.search(self._lines[n])), -1) + 1
-            cause = f"{text.shorten(key)}: {parse_error.cause}"
-            self._diagnostics.append(Diagnostic(Location(self._file, line), cause, parse_error.fix))
+            cause = f"{text.shorten(key)}: {error.cause}"
+            self._diagnostics.append(Diagnostic(Location(self._file, line), cause, error.fix))
 
 
-def is_toml(path: Path) -> bool:
-    return path.suffix.lower() == ".toml"
-
-
-def _known(key: str, names: Collection[str]) -> str:
+def _known_key(key: str, names: Collection[str]) -> str:
     if key.replace("-", "_") not in names:
         keys = [name.replace("_", "-") for name in names]
         raise ParseError("there is no such key", f"The nearest is {text.nearest(key, keys, 0)}.")
@@ -177,144 +322,3 @@ def _environment(table: object) -> dict[str, str]:
         if not isinstance(value, str | int) or "\0" in str(value):  # 1.10 would arrive as 1.1
             raise ParseError(f"the value of {name} is not plain text", "Put it in quotes.")  # it may be a secret
     return {name: kinds.as_words(value) for name, value in table.items()}
-
-
-_SHORTEST_KEY = 16
-_BY_LETTERS = {name.replace("_", "").upper(): name for name in (*OPTIONS, *SECRETS)}
-
-
-class Config(NamedTuple):
-    scripts: Sequence[ScriptConfig]
-    settings: Settings
-    cwd: Path
-    environment: Mapping[str, str]  # what scripts inherit, before their own `env`
-    file: Path | None = None  # the .toml
-    in_file: frozenset[str] = frozenset()  # the settings that it gives
-    identity: Mapping[str, str] = {}
-    secrets: Mapping[str, str] = {}  # those of SECRETS that are set
-    warnings: Sequence[str] = ()
-
-    @property
-    def paths(self) -> list[Path]:
-        """What a command line names to start this server, from any folder."""
-        return [path.resolve() for path in ([self.file] if self.file else [script.path for script in self.scripts])]
-
-    @property
-    def usual_store(self) -> Path:
-        """The folder for jobs, where no setting names another."""
-        state = self.environment.get("XDG_STATE_HOME", "")
-        return (Path(state) if os.path.isabs(state) else Path.home() / ".local/state") / "mcpsh"
-
-    def environment_of(self, script: ScriptConfig) -> dict[str, str]:
-        return {**self.environment, **script.env, "PWD": str(self.cwd)}
-
-
-def resolve(
-    paths: Sequence[Path],
-    given: Mapping[str, object],
-    environ: Mapping[str, str],
-    is_serving: bool,
-    spell: Callable[[str], str] = flag,
-    also: Collection[str] = (),
-) -> Config:
-    """`given` has values as they were typed, and `spell` gives a setting's name as it was.
-
-    `also` names the settings for serving that count all the same. Raises McpshError.
-    """
-    file = next(filter(is_toml, paths), None)
-    if file and len(paths) > 1:
-        raise McpshError(f"{file} must stand alone", "List all the scripts in it, each under [[scripts]].")
-    described = read_toml(file) if file else ServerFile([ScriptConfig(path) for path in paths], {}, {})
-    chosen = {name: _read(name, value, spell(name)) for name, value in given.items()}
-    named_file = chosen.get("env_file") or environ.get(variable("env_file")) or described.settings.get("env_file")
-    if named_file:
-        environ = {**environ, **{k: v for k, v in read_env_file(Path(named_file)).items() if not environ.get(k)}}
-    variables, warnings = _our_variables(environ)
-    values: dict[str, Any] = {}
-    for name, option in OPTIONS.items():
-        if option.only_for_serving and not (is_serving or name in also):
-            continue
-        if name in chosen:
-            values[name] = chosen[name]
-        elif name in variables:
-            words = variables[name]
-            values[name] = _read(name, words.split() if option.kind.repeats else words, variable(name))
-        elif name in described.settings and not any(SECRETS.get(secret) == name for secret in variables):
-            values[name] = described.settings[name]
-    settings = Settings(**values)
-    secrets = _secrets(settings, variables) if is_serving else {}
-    _check_the_way_in(settings, "token" in secrets, spell)
-    return Config(
-        described.scripts,
-        settings,
-        _working_directory(settings.cwd),
-        for_scripts(environ),
-        file,
-        frozenset(described.settings),
-        described.identity,
-        secrets,
-        warnings,
-    )
-
-
-def for_scripts(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environ.items() if not name.startswith("MCPSH_")}
-
-
-def _read(name: str, value: object, place: str) -> Any:
-    if name not in OPTIONS:
-        raise McpshError(f"{place}: there is no such setting", f"The nearest is {text.nearest(name, OPTIONS, 0)}.")
-    try:
-        return OPTIONS[name].kind.read(value)
-    except ParseError as parse_error:
-        raise McpshError(f"{place}: {parse_error.cause}", parse_error.fix) from None
-
-
-def _our_variables(environ: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """The MCPSH_* that are set, by setting, and a warning for each other. MCPSH_READONLY is plain enough."""
-    values, warnings = {}, []
-    for written, value in environ.items():
-        if written.startswith("MCPSH_") and value:
-            name = _BY_LETTERS.get(written.removeprefix("MCPSH_").replace("_", "").upper())
-            if not name:
-                nearest = text.nearest(written, map(variable, _BY_LETTERS.values()), 0)
-                warnings.append(f"{text.shorten(written)} is no setting, and is ignored. The nearest is {nearest}.")
-            elif written == variable(name) or not environ.get(variable(name)):
-                values[name] = value
-    return values, warnings
-
-
-def _check_the_way_in(settings: Settings, has_token: bool, spell: Callable[[str], str]) -> None:
-    ways = [spell(name) for name in ("callers", "oauth_issuer") if getattr(settings, name)]
-    if len(ways := ways + [f"the shared token of {variable('token')} or {spell('token_file')}"] * has_token) > 1:
-        raise McpshError(f"{ways[0]} and {ways[1]} would each decide who may call", "Keep one.")
-    for given, needed in (("oauth_issuer", "resource"), ("resource", "oauth_issuer"), ("oauth_audience", "resource")):
-        if getattr(settings, given) and not getattr(settings, needed):
-            fix = f"Give {spell('oauth_issuer')} the issuer's address, and {spell('resource')} that of this server."
-            raise McpshError(f"{spell(given)} needs {spell(needed)}", fix)
-
-
-def _working_directory(cwd: Path | None) -> Path:
-    try:
-        return Path(os.path.abspath(cwd or "."))
-    except FileNotFoundError:
-        fix = "Change to one that does, or pass --cwd."
-        raise McpshError("the working directory no longer exists", fix) from None
-
-
-def _secrets(settings: Settings, variables: Mapping[str, str]) -> dict[str, str]:
-    secrets = {}
-    for name, setting in SECRETS.items():
-        file = getattr(settings, setting)
-        value = (text.read_text(file, "the file") if file else variables.get(name, "")).strip()
-        if file and not value:
-            raise McpshError(f"{file} is empty", "Put the secret in it, such as from `openssl rand -hex 32`.")
-        if name == "token" and not value.replace("\t", " ").isprintable():
-            cause = "holds more than one line, or a control character, so no client could send it"
-            raise McpshError(f"{file or variable(name)} {cause}", "Keep only the token, on one line.")
-        if name == "state_key" and 0 < len(value) < _SHORTEST_KEY:
-            fix = "Make one with `openssl rand -hex 32`."
-            raise McpshError(f"the state key is under {_SHORTEST_KEY} characters", fix)
-        if value:
-            secrets[name] = value
-    return secrets

@@ -1,6 +1,4 @@
-"""The limits of a call, which both tags and settings can state.
-
-Every setting, its default and its help, once.
+"""Declares every setting once, with its default and its help.
 
 A field `max_output` is the flag --max-output, the variable MCPSH_MAX_OUTPUT, the key max-output of a .toml file
 and the keyword max_output of the Python API.
@@ -8,18 +6,22 @@ and the keyword max_output of the Python API.
 
 import enum
 from pathlib import Path
-from typing import Annotated, NamedTuple, get_type_hints
+from typing import Annotated, NamedTuple
 
 from mcpsh.base import log
 from mcpsh.config import kinds
 from mcpsh.config.kinds import Kind, list_of, one_of
 
 STDERR_MODES = ("hide", "tail", "merge")  # strictest first
-JOB_SECONDS = 3600.0  # the timeout of a @background tool, where nobody states one
+JOB_SECONDS = 3600.0  # the default timeout of a @background tool
+# Each secret, and the setting that names its file. A secret is never a flag: every user can read a command line.
+SECRETS = {"token": "token_file", "state_key": "state_key_file"}
+# The settings that rule out serving over stdio.
+NEED_HTTP = ("http", "callers", "oauth_issuer", "metrics")
 
 
 class Limits(NamedTuple):
-    """The limits in force. The defaults hold where nobody states one."""
+    """The limits that apply to a call, with their defaults."""
 
     timeout: float = 60.0
     max_output: int = 2**20
@@ -28,7 +30,7 @@ class Limits(NamedTuple):
 
 
 class StatedLimits(NamedTuple):
-    """What one place says of them: a function's tags, a header or the settings. None leaves it to another."""
+    """The limits set in one place: a function's tags, a script's header or the settings. None means unset."""
 
     timeout: float | None = None
     max_output: int | None = None
@@ -36,11 +38,12 @@ class StatedLimits(NamedTuple):
     stderr: str | None = None
 
     def over(self, defaults: Limits) -> Limits:
+        """Return these limits, taking the unset ones from `defaults`."""
         return Limits._make(stated or default for stated, default in zip(self, defaults, strict=True))
 
 
 class Topic(enum.Enum):
-    """The headings of --help, with what a newcomer needs first."""
+    """The headings of --help, in the order that a newcomer needs them."""
 
     TOOLS = "Tools"
     LIMITS = "Limits"
@@ -52,6 +55,8 @@ class Topic(enum.Enum):
 
 
 class Option(NamedTuple):
+    """A setting's type, and its place and text in --help."""
+
     topic: Topic
     kind: Kind
     help: str
@@ -64,6 +69,8 @@ def _serving(topic: Topic, kind: Kind, help: str) -> Option:
 
 # fmt: off
 class Settings(NamedTuple):
+    """The value of every setting."""
+
     watch: Annotated[bool, _serving(Topic.TOOLS,
         kinds.SWITCH, "Reload a script when it, or a file that it sources, changes.")] = False
     http: Annotated[tuple[str, int] | None, _serving(Topic.HTTP,
@@ -97,7 +104,7 @@ class Settings(NamedTuple):
     page_size: Annotated[int, _serving(Topic.ANSWERS,
         kinds.COUNT, "Entries in each page of a list.")] = 1000
 
-    # The defaults of these four are in `Limits`, because tags and legacy servers have a say too.
+    # The defaults of these four are in `Limits`, because tags and legacy servers can set them too.
     timeout: Annotated[float | None, Option(Topic.LIMITS,
         kinds.DURATION, "Longest time for a call, such as 30s or 5m.")] = None
     max_output: Annotated[int | None, Option(Topic.LIMITS,
@@ -157,20 +164,11 @@ class Settings(NamedTuple):
     def limits(self) -> StatedLimits:
         return StatedLimits(self.timeout, self.max_output, self.max_concurrent, self.stderr)
 
-
-OPTIONS: dict[str, Option] = {
-    name: hint.__metadata__[0] for name, hint in get_type_hints(Settings, include_extras=True).items()
-}
+OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Settings.__annotations__.items()}
 FILES = [name for name, option in OPTIONS.items() if option.kind is kinds.FILE]
-# Never a flag's value, as every user of the machine can read a command line: a variable, or the file of a setting.
-SECRETS = {"token": "token_file", "state_key": "state_key_file"}
-# With one of these, a server cannot start over stdio.
-NEED_HTTP = ("http", "callers", "oauth_issuer", "metrics")
-
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
 
 def variable(name: str) -> str:
     return f"MCPSH_{name.upper()}"
