@@ -1,1 +1,1 @@
-"""What a script offers: its entries and their schemas. Nothing here starts a process or waits."""
+"""Builds, publishes and checks the JSON Schemas of arguments and results. Nothing here starts a process or waits."""

@@ -1,4 +1,4 @@
-"""The nested fields of a structured result: `owner.name`, and `rows[].id` for each item of a list."""
+"""Handles the nested fields of a structured result: `owner.name`, and `rows[].id` for each item of a list."""
 
 import re
 from collections.abc import Iterator
@@ -8,17 +8,16 @@ from mcpsh.base.errors import ParseError
 from mcpsh.base.jsontext import Json
 from mcpsh.schema.params import Param
 
-_STEP = re.compile(r"([^.\[\]?]+)(\??)(\[\])?(\??)")
-_MOST_STEPS = 32
+_STEP = r"([^.\[\]?]+)(\??)(\[\])?(\??)"  # a name, then [] for a list, with ? on either side if optional
+_MAX_DEPTH = 32
 
 
 class Fields:
-    """Builds a result's schema from its `@returns` tags. A field that only its parts imply is required if it is a
-    list, or if one of them is."""
+    """A builder of a result's schema from its `@returns` tags."""
 
     def __init__(self) -> None:
         self.schema: Json = {"type": "object", "properties": {}}
-        self._stated: dict[tuple[str, ...], bool] = {}  # whether a tag itself makes that field required
+        self._is_required: dict[tuple[str, ...], bool] = {}  # by path, for the fields that a tag decides
         self._added: list[Param] = []
         self._scalars: set[str] = set()
 
@@ -26,46 +25,48 @@ class Fields:
         self._added.append(field)
         if field.schema["type"] not in ("object", "array"):
             self._scalars.add(field.name)
-            if "properties" in self.schema["properties"].get(field.name, ()):  # its parts were no parts after all
-                self.schema["properties"], self._stated = {}, {}
+            if "properties" in self.schema["properties"].get(field.name, ()):  # earlier NAME.x tags were not nested
+                self.schema["properties"], self._is_required = {}, {}
                 for earlier in self._added[:-1]:
                     self._place(earlier)
         self._place(field)
 
     def _place(self, field: Param) -> None:
         *parents, name = field.name.split(".")
-        steps = [_STEP.fullmatch(parent) for parent in parents]
-        # No path, only a name with a dot: p99.9, or disk.free beside a number called disk.
+        steps = [re.fullmatch(_STEP, parent) for parent in parents]
+        # Some names have a dot but are not nested: p99.9, or disk.free beside a number called disk.
         if not (name and all(steps)) or name[0].isdigit() or self._scalars.intersection(parents[:1]):
             steps, name = [], field.name
-        if len(steps) > _MOST_STEPS:
-            raise ParseError(f"the field is nested more than {_MOST_STEPS} levels deep", "Flatten the result.")
+        if len(steps) > _MAX_DEPTH:
+            raise ParseError(f"the field is nested more than {_MAX_DEPTH} levels deep", "Flatten the result.")
         owner, path = self.schema, []
         for step in filter(None, steps):
             path.append(step[1])
             implied: Json = {"type": "array", "items": {"type": "object"}} if step[3] else {"type": "object"}
             part = _merge(owner, step[1], implied)
             if step[2] or step[4]:
-                self._stated[tuple(path)] = False
+                self._is_required[tuple(path)] = False
             owner = part.get("items", part)
         _merge(owner, name, field.schema)
-        self._stated[(*path, name)] = field.required
+        self._is_required[(*path, name)] = field.required
 
     def finished(self) -> Json:
-        self._require(self.schema, ())
+        self._mark_required(self.schema, ())
         return self.schema
 
-    def _require(self, owner: Json, path: tuple[str, ...]) -> bool:
+    def _mark_required(self, owner: Json, path: tuple[str, ...]) -> bool:
+        """Fill in `required`. A parent with no tag of its own is required if it is a list or has a required child."""
         required = []
         for name, part in owner.get("properties", {}).items():
-            is_implied = self._require(part.get("items", part), (*path, name)) or "items" in part
-            required += [name] if self._stated.get((*path, name), is_implied) else []
+            is_implied = self._mark_required(part.get("items", part), (*path, name)) or "items" in part
+            required += [name] if self._is_required.get((*path, name), is_implied) else []
         if required:
             owner["required"] = required
         return bool(required)
 
 
 def _merge(owner: Json, name: str, new: Json) -> Json:
+    """Add or update the property `name` of `owner`, and return its schema."""
     part: Json = owner.setdefault("properties", {}).setdefault(name, new)
     if _type_of(part) != _type_of(new):
         fix = f"Write {name}.FIELD for an object, and {name}[].FIELD for a list of objects."
@@ -79,7 +80,7 @@ def _type_of(part: Json) -> str:
 
 
 def leaf_fields(schema: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Json, bool]]:
-    """The path and the schema of each field that is not made of others, and whether it must be there."""
+    """Yield the path and schema of each field that has no children, and whether it is required."""
     for name, part in schema.get("properties", {}).items() if isinstance(schema, dict) else ():
         required, part = name in schema.get("required", ()), part if isinstance(part, dict) else {}
         if part.get("properties"):
@@ -89,7 +90,7 @@ def leaf_fields(schema: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple
 
 
 def field_path(name: str, schema: Json) -> tuple[tuple[str, ...], Json] | None:
-    """The field that `name` or `owner.name` means, with its schema."""
+    """Return the path and schema of the field `name` or `owner.name`, or None if there is none."""
     path = (name,) if name in schema.get("properties", {}) else tuple(name.split("."))
     part: Any = schema
     for step in path:
@@ -100,6 +101,7 @@ def field_path(name: str, schema: Json) -> tuple[tuple[str, ...], Json] | None:
 
 
 def put_field(target: Json, path: tuple[str, ...], value: Any) -> None:
+    """Set a nested value, creating the objects on its path."""
     for step in path[:-1]:
         if not isinstance(target.get(step), dict):
             target[step] = {}
@@ -108,7 +110,7 @@ def put_field(target: Json, path: tuple[str, ...], value: Any) -> None:
 
 
 def tidy_result(value: Any, schema: Any) -> Any:
-    """Without the nulls of optional fields that allow none, and with a key such as "owner.name" in its place."""
+    """Nest keys such as "owner.name", and drop the nulls of optional fields that do not allow null."""
     if not isinstance(schema, dict):
         return value
     if isinstance(value, list) and "prefixItems" not in schema:
@@ -123,9 +125,9 @@ def tidy_result(value: Any, schema: Any) -> Any:
     return {
         name: tidy_result(item, properties.get(name))
         for name, item in nested.items()
-        if item is not None or name in required or not _refuses_null(properties.get(name))
+        if item is not None or name in required or not _rejects_null(properties.get(name))
     }
 
 
-def _refuses_null(part: Any) -> bool:
+def _rejects_null(part: Any) -> bool:
     return isinstance(part, dict) and "null" not in part.get("type", "null")

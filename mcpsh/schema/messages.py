@@ -1,4 +1,4 @@
-"""Says in our own words how a value misses its schema: which part, what it was, and what to send."""
+"""Turns validation errors into messages that say which value is wrong, what it was, and what to send instead."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,7 +9,7 @@ from mcpsh.schema.patterns import OutOfTime
 if TYPE_CHECKING:
     from jsonschema import ValidationError
 
-NO_FORM_FITS = "fits none of the forms"  # the message of such an error of anyOf or oneOf
+NO_FORM_FITS = "fits none of the forms"  # the message of an anyOf or oneOf error when no alternative matches
 
 _TYPES = {
     "string": "a string",
@@ -45,8 +45,10 @@ _OTHER_RULES = {
 
 
 class Fault(NamedTuple):
+    """One way in which a value breaks its schema."""
+
     path: Sequence[str | int]
-    sentence: str  # follows the name of the part
+    sentence: str  # the text that follows the path
 
     def __str__(self) -> str:
         parts = (f"[{part}]" if isinstance(part, int) else f".{text.shorten(part)}" for part in self.path)
@@ -58,6 +60,7 @@ def wrong_value(path: Sequence[str | int], value: Any, expected: str) -> Fault:
 
 
 def faults_of(errors: Iterable["ValidationError"], noun: str = "parameter") -> list[Fault]:
+    """Convert jsonschema's errors to Faults, without repeats. `noun` is what to call an unknown property."""
     return list({str(fault): fault for error in errors for fault in _faults(error, noun)}.values())
 
 
@@ -87,7 +90,7 @@ def _faults(error: "ValidationError", noun: str) -> Iterator[Fault]:
 
 
 def describe_schema(schema: Any) -> str:
-    """What a schema asks for, as a phrase."""
+    """Return a phrase for what a schema accepts, such as "an integer, at most 3"."""
     if not isinstance(schema, dict):
         return "any value" if schema else "no value here"
     if "const" in schema:

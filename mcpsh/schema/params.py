@@ -1,4 +1,4 @@
-"""The `NAME[?] TYPE [KEY=VALUE…] TEXT` of a `@param` or `@returns` tag, or of a question."""
+"""Parses `NAME[?] TYPE [KEY=VALUE…] TEXT`, from a `@param`, a `@returns` or a question, into a JSON Schema."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,61 +15,61 @@ JSON_TYPES = {
     "path": "string",
 }
 QUESTION_KEYS = ("default", "min", "max", "pattern", "enum", "format")
-KEYS = ("default", "min", "max", "pattern", "enum", "format", "root", "header", "flag")
+KEYS = (*QUESTION_KEYS, "root", "header", "flag")
 BOUNDS = {
     "string": ("minLength", "maxLength"),
     "integer": ("minimum", "maximum"),
     "number": ("minimum", "maximum"),
     "array": ("minItems", "maxItems"),
 }
-_SHORT_TYPES = {"int": "integer", "bool": "boolean", "str": "string", "float": "number"}
-_KEY_VALUE = re.compile(r"""([A-Za-z][\w-]*)=(?:"(.*?)"(?=\s|$)|'(.*?)'(?=\s|$)|(\S*))\s*""", re.DOTALL)
+_TYPE_ALIASES = {"int": "integer", "bool": "boolean", "str": "string", "float": "number"}
+_KEY_VALUE = r"""(?s)([A-Za-z][\w-]*)=(?:"(.*?)"(?=\s|$)|'(.*?)'(?=\s|$)|(\S*))\s*"""
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_RESERVED = re.compile(
-    r"""_ | (?:BASH|COMP_|HIST|LC_|LD_|DYLD_|MCP_|MCPSH_|READLINE_|__mcpsh_|EPOCH)\w* | PS[0-4] | auto_resume
-    | CDPATH | COPROC | DIRSTACK | ENV | EUID | EXECIGNORE | FUNCNAME | FUNCNEST | GLOBIGNORE | GLOBSORT | GROUPS
-    | HOME | HOSTNAME | HOSTTYPE | IFS | LANG | LANGUAGE | LINENO | MACHTYPE | MAIL | MAILCHECK | MAILPATH | MAPFILE
-    | OLDPWD | OPTARG | OPTERR | OPTIND | OSTYPE | PATH | PIPESTATUS | POSIXLY_CORRECT | PPID | PROMPT_COMMAND
-    | PWD | RANDOM | REPLY | SECONDS | SHELL | SHELLOPTS | SHLVL | SRANDOM | TERM | TEXTDOMAIN | TEXTDOMAINDIR
-    | TIMEFORMAT | TMOUT | TMPDIR | TZ | UID | histchars""",
-    re.VERBOSE,
-)
+# The variables that bash, the dynamic loader or mcpsh acts on.
+_RESERVED_PREFIXES = "BASH COMP_ DYLD_ EPOCH HIST LC_ LD_ MCP_ MCPSH_ READLINE_ __mcpsh_"
+_RESERVED_NAMES = """
+    _ auto_resume histchars CDPATH COPROC DIRSTACK ENV EUID EXECIGNORE FUNCNAME FUNCNEST GLOBIGNORE GLOBSORT GROUPS
+    HOME HOSTNAME HOSTTYPE IFS LANG LANGUAGE LINENO MACHTYPE MAIL MAILCHECK MAILPATH MAPFILE OLDPWD OPTARG OPTERR
+    OPTIND OSTYPE PATH PIPESTATUS POSIXLY_CORRECT PPID PROMPT_COMMAND PS0 PS1 PS2 PS3 PS4 PWD RANDOM REPLY SECONDS
+    SHELL SHELLOPTS SHLVL SRANDOM TERM TEXTDOMAIN TEXTDOMAINDIR TIMEFORMAT TMOUT TMPDIR TZ UID
+"""
 
 
 class Param(NamedTuple):
-    """A `@param`, a `@returns` field or the subject of a question."""
+    """A parsed `@param`, `@returns` field or question."""
 
     name: str
-    kind: str  # of the value, or of each item
+    kind: str  # the type of the value, or of each item of an array
     is_array: bool
     required: bool
     schema: Json
-    root: str | None = None  # for a path
+    root: str | None = None  # the folder that a path must stay inside
     flag: str | None = None  # its option in MCP_ARGV
 
 
-def root_variable(root: str) -> tuple[str | None, str]:
-    """The variable that a root starts with, and the rest of it."""
-    found = re.match(r"\$\{?([A-Za-z_]\w*)\}?", root)
-    return (found[1], root[found.end() :]) if found else (None, root)
+def parse(words: str, known: Collection[str] = KEYS) -> Param:
+    name, kind, rest = [*words.split(None, 2), "", "", ""][:3]
+    if not kind:
+        raise ParseError("the tag needs a name and a type", "Write NAME TYPE, as in `@param city string The city`.")
+    keys, description = split_keys(rest, known)
+    return build(name, kind, keys, description)
 
 
-def is_reserved(name: str) -> bool:
-    return bool(_RESERVED.fullmatch(name))
-
-
-def check_variable_name(name: str) -> None:
-    if not IDENTIFIER.fullmatch(name):
-        raise ParseError(f"{name!r} cannot be the name of a bash variable", "Use letters, digits and underscores.")
-    if is_reserved(name):
-        raise ParseError(f"bash or the loader acts on the variable {name}", "Choose another name, in lower case.")
+def for_a_form(name: str, type_word: str, keys: Mapping[str, str]) -> Param:
+    """Build the field of an elicitation form, which allows fewer types and keys than a `@param`."""
+    for key in keys.keys() - QUESTION_KEYS:
+        raise ParseError(f"{key}= is not a key of a question", "Use default, min, max, pattern, enum or format.")
+    field = build(name, type_word, keys, "")
+    if field.is_array or field.kind == "object" or ("enum" in keys and field.schema["type"] != "string"):
+        raise ParseError("a form cannot ask for that type", "Ask for a string, number or boolean, or use mcp_request.")
+    return field
 
 
 def split_keys(words: str, known: Collection[str]) -> tuple[dict[str, str], str]:
-    """The leading KEY=VALUE words, and the text after them."""
+    """Split off the leading KEY=VALUE words, and return them with the text that follows."""
     keys: dict[str, str] = {}
-    while found := _KEY_VALUE.match(words):
+    while found := re.match(_KEY_VALUE, words):
         key = found[1].lower()
         if key not in known:
             strict = [name for name in known if name != "flag"]  # a description may well start with flags=
@@ -86,29 +86,12 @@ def split_keys(words: str, known: Collection[str]) -> tuple[dict[str, str], str]
     return keys, words.replace("\n", " ")
 
 
-def parse(words: str, known: Collection[str] = KEYS) -> Param:
-    name, kind, rest = [*words.split(None, 2), "", "", ""][:3]
-    if not kind:
-        raise ParseError("the tag needs a name and a type", "Write NAME TYPE, as in `@param city string The city`.")
-    keys, description = split_keys(rest, known)
-    return build(name, kind, keys, description)
-
-
-def for_a_form(name: str, type_word: str, keys: Mapping[str, str]) -> Param:
-    for key in keys.keys() - QUESTION_KEYS:
-        raise ParseError(f"{key}= is not a key of a question", "Use default, min, max, pattern, enum or format.")
-    field = build(name, type_word, keys, "")
-    if field.is_array or field.kind == "object" or ("enum" in keys and field.schema["type"] != "string"):
-        raise ParseError("a form cannot ask for that type", "Ask for a string, number or boolean, or use mcp_request.")
-    return field
-
-
 def build(name: str, type_word: str, keys: Mapping[str, str], description: str) -> Param:
     if type_word.endswith("?"):
         raise ParseError(f"{type_word!r} is not a type", f"Put the ? on the name: {name}? {type_word[:-1]}.")
     is_array = type_word.endswith("[]")
     kind = type_word.removesuffix("[]").lower()
-    kind = _SHORT_TYPES.get(kind, kind)
+    kind = _TYPE_ALIASES.get(kind, kind)
     if kind not in JSON_TYPES:
         near = text.nearest(kind, JSON_TYPES, 0.7)
         fix = f"Write {near}." if near else f"After the name, put one of {', '.join(JSON_TYPES)}, or TYPE[]."
@@ -119,7 +102,7 @@ def build(name: str, type_word: str, keys: Mapping[str, str], description: str) 
     schema = {"type": "array", "items": item} if is_array else item
     _add_bounds(schema, keys)
     if "header" in keys:
-        if publishing.header_fault(keys["header"], schema["type"]):
+        if publishing.header_error(keys["header"], schema["type"]):
             raise ParseError(
                 "header= cannot be used like this", "Give a header's name, on a string, integer or boolean."
             )
@@ -131,13 +114,6 @@ def build(name: str, type_word: str, keys: Mapping[str, str], description: str) 
         schema["description"] = description
     required = not name.endswith("?") and "default" not in keys
     return Param(name.removesuffix("?"), kind, is_array, required, schema, keys.get("root"), keys.get("flag") or None)
-
-
-def object_schema(params: Collection[Param]) -> Json:
-    schema: Json = {"type": "object", "properties": {param.name: param.schema for param in params}}
-    if required := [param.name for param in params if param.required]:
-        schema["required"] = required
-    return schema
 
 
 def _item_schema(kind: str, keys: Mapping[str, str]) -> Json:
@@ -177,32 +153,6 @@ def _add_bounds(schema: Json, keys: Mapping[str, str]) -> None:
         raise ParseError("min= is greater than max=", "Swap them.")
 
 
-def typed(word: str, json_type: str) -> Any:
-    """What `word` means as a value of `json_type`, or the word itself if it is not one."""
-    try:
-        value = word if json_type == "string" else jsontext.parse(word)
-    except ValueError:
-        return word
-    return value if has_type(value, json_type) else word
-
-
-def untyped(value: Any) -> str:
-    """The word that `typed` reads back as `value`."""
-    return value if isinstance(value, str) else jsontext.compact(value)
-
-
-def has_type(value: Any, json_type: str) -> bool:
-    types: dict[str, list[type]] = {
-        "string": [str],
-        "integer": [int],
-        "number": [int, float],
-        "boolean": [bool],
-        "object": [dict],
-        "array": [list],
-    }
-    return type(value) in types.get(json_type, [type(None)])
-
-
 def _literal(word: str, kind: str, key: str) -> Any:
     value = typed(word.lower() if kind == "boolean" else word, JSON_TYPES[kind])
     if not has_type(value, JSON_TYPES[kind]):
@@ -220,7 +170,7 @@ def _default(word: str, kind: str, is_array: bool) -> Any:
 
 
 def _check_default(value: Any, schema: Json, kind: str) -> None:
-    """By hand, so that a script with defaults starts without importing jsonschema."""
+    """Check a default against its schema. This avoids jsonschema, which is slow to import."""
     low, high = BOUNDS.get(schema["type"], ("", ""))
     size = len(value) if isinstance(value, str | list) else value
     broken = {
@@ -243,3 +193,53 @@ def _default_matches(pattern: str, default: str) -> bool:
     except patterns.OutOfTime as error:
         cause = f"the default {text.quoted(default)} cannot be checked: {error}"
         raise ParseError(cause, "Simplify the pattern, or change the default.") from None
+
+
+def object_schema(params: Collection[Param]) -> Json:
+    schema: Json = {"type": "object", "properties": {param.name: param.schema for param in params}}
+    if required := [param.name for param in params if param.required]:
+        schema["required"] = required
+    return schema
+
+
+def root_variable(root: str) -> tuple[str | None, str]:
+    """Split `$VARIABLE/rest` into the variable's name and the rest. The name is None if there is no variable."""
+    found = re.match(r"\$\{?([A-Za-z_]\w*)\}?", root)
+    return (found[1], root[found.end() :]) if found else (None, root)
+
+
+def is_reserved(name: str) -> bool:
+    return name in _RESERVED_NAMES.split() or name.startswith(tuple(_RESERVED_PREFIXES.split()))
+
+
+def check_variable_name(name: str) -> None:
+    if not IDENTIFIER.fullmatch(name):
+        raise ParseError(f"{name!r} cannot be the name of a bash variable", "Use letters, digits and underscores.")
+    if is_reserved(name):
+        raise ParseError(f"bash or the loader acts on the variable {name}", "Choose another name, in lower case.")
+
+
+def typed(word: str, json_type: str) -> Any:
+    """Parse `word` as a value of `json_type`. Return it unchanged if it is not one."""
+    try:
+        value = word if json_type == "string" else jsontext.parse(word)
+    except ValueError:
+        return word
+    return value if has_type(value, json_type) else word
+
+
+def untyped(value: Any) -> str:
+    """Return the word that `typed` reads back as `value`."""
+    return value if isinstance(value, str) else jsontext.compact(value)
+
+
+def has_type(value: Any, json_type: str) -> bool:
+    types: dict[str, list[type]] = {
+        "string": [str],
+        "integer": [int],
+        "number": [int, float],
+        "boolean": [bool],
+        "object": [dict],
+        "array": [list],
+    }
+    return type(value) in types.get(json_type, [type(None)])
