@@ -1,1 +1,1 @@
-"""Has the kernel confine a script. Only a server that has a sandbox imports this."""
+"""Confines a script with Landlock and seccomp, or Seatbelt. Only a server that has a sandbox imports this."""

@@ -1,13 +1,4 @@
-"""On Linux: a filter of system calls, which closes what Landlock and nono's own filter leave open.
-
-Whether this machine can enforce a policy. If it cannot, nothing runs.
-
-On macOS: the rules that narrow nono's Seatbelt profile to a policy. No Mac has run them.
-
-Of the rules that have a filter, the last that matches wins, and one without a filter overrides none of them.
-nono puts its network rules after ours, and its way to block the network keeps DNS. So we have it allow the network,
-which it does with no filter, and take away here. The launcher proves that this worked.
-"""
+"""Checks that this machine can enforce a policy, and builds the rules: seccomp on Linux, Seatbelt on macOS."""
 
 import ctypes
 import errno
@@ -23,9 +14,12 @@ from pathlib import Path
 from mcpsh.base.errors import ParseError
 from mcpsh.sandbox.policy import Policy
 
-MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # as seccomp names them
-# A system call's number on each of them
-_NUMBERS = {
+SYSTEM: str = sys.platform  # tests change it, to run the macOS code on Linux
+_LANDLOCK_CREATE_RULESET, _ASK_FOR_VERSION = 444, 1
+
+_MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # seccomp's AUDIT_ARCH values
+# Each system call's number on those two machines
+_SYSCALLS = {
     "socket": (41, 198),
     "socketpair": (53, 199),
     "listen": (50, 201),
@@ -34,8 +28,8 @@ _NUMBERS = {
     "sendmmsg": (307, 269),
     "prlimit64": (302, 261),
 }
-# Ways to other processes that Landlock does not see: io_uring, the keyrings, and System V's IPC
-_NEVER = (
+# These reach other processes unseen by Landlock: io_uring, the keyrings and System V IPC.
+_DENIED_SYSCALLS = (
     (425, 248, 249, 250, 29, 30, 31, 64, 65, 66, 68, 69, 70, 71, 220),
     (425, 217, 218, 219, *range(186, 197)),
 )
@@ -46,24 +40,92 @@ _AF_UNIX, _SOCK_DGRAM, _SOCK_RAW, _MSG_FASTOPEN = 1, 2, 3, 0x20000000
 
 Instruction = tuple[int, int, int, int]
 
+# nono allows nearly every service, and some of them start programs outside the sandbox.
+_SERVICES = ("system.opendirectoryd.libinfo", "system.opendirectoryd.membership", "system.notification_center", "logd")
+_TLS_SERVICES = ("trustd", "trustd.agent")
+_DNS_SERVICES = ("dnssd.service", "SystemConfiguration.configd", "SystemConfiguration.DNSConfiguration")
+_BASE_RULES = (
+    # Linux allows this too. Without it no path through /etc, /tmp or /var resolves, as they link into /private.
+    "(allow file-read-metadata)",
+    '(allow file-read-data file-write-data (subpath "/dev/fd"))',
+    # Apple's bash ignores TMPDIR for here-documents, and uses /var/tmp only if that looks writable.
+    '(allow file-write-data (literal "/private/var/tmp"))',
+    '(allow file-read* file-write* (require-all (regex #"^/private/var/tmp/sh-thd[^/]*$") (vnode-type REGULAR-FILE)))',
+    # Deny both ways to read another process's environment.
+    '(deny sysctl-read (sysctl-name-regex #"procargs"))',
+    "(deny process-info-pidinfo)",
+    "(allow process-info-pidinfo (target self) (target same-sandbox))",
+    # Deny shared memory, except for reading the system's own.
+    "(deny ipc-posix-shm-write-data ipc-posix-shm-write-create)",
+    '(deny ipc-posix-shm-read-data (require-not (ipc-posix-name-prefix "apple.")))',
+    # F_MAKECOMPRESSED and F_TRANSFEREXTENTS change a file that is open only for reading.
+    "(deny system-fcntl (fcntl-command 80 110))",
+)
+
+
+def is_macos() -> bool:
+    return SYSTEM == "darwin"
+
+
+def landlock_abi() -> int:
+    """Return the kernel's Landlock version, or 0 if it has none."""
+    found: int = ctypes.CDLL(None).syscall(_LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), _ASK_FOR_VERSION)
+    return max(0, found)
+
+
+def check_kernel(policy: Policy) -> None:
+    """Raise ParseError if this machine cannot enforce `policy`."""
+    if is_macos():
+        return  # only the launcher can tell
+    system = os.uname()
+    if SYSTEM != "linux" or system.machine not in _MACHINES or sys.maxsize < 2**32:
+        cause = (
+            f"the sandbox needs macOS or 64-bit Linux on x86 or ARM, and this is {system.sysname} on {system.machine}"
+        )
+        raise ParseError(cause, "Serve the script in a Linux container or virtual machine.")
+    if not (abi := landlock_abi()):
+        fix = "Use Linux 6.12 or later with landlock in its lsm= list. A container must allow Landlock's system calls."
+        raise ParseError("the sandbox needs Landlock, which this kernel does not offer", fix)
+    has_ports = bool(policy.hosts or policy.ports) and not policy.any_network
+    for is_needed, min_abi, linux, what, alternative in (
+        (True, 3, "6.2", "protect files from being truncated", ""),
+        (has_ports, 4, "6.7", "limit the network to hosts or ports", ", or allow no network or net=*"),
+        (not policy.signals, 6, "6.12", "stop signals to other processes", ", or accept those with the key signals"),
+    ):
+        if is_needed and abi < min_abi:
+            cause = f"this kernel's Landlock is version {abi}, and the sandbox needs {min_abi} to {what}"
+            raise ParseError(cause, f"Use Linux {linux} or later{alternative}.")
+
+
+def find_nono() -> Path:
+    """Return the path of the compiled module of nono, the library that applies the sandbox."""
+    package = find_spec("nono_py")
+    for folder in (package and package.submodule_search_locations) or ():
+        for suffix in EXTENSION_SUFFIXES:
+            if (file := Path(folder, f"_nono_py{suffix}")).is_file():
+                return file
+    fix = "Install mcpsh again with it: pip install 'PATH[sandbox]', or 'mcpsh-sdk[sandbox] @ git+URL'."
+    raise ParseError("the sandbox needs the extra `sandbox`, which is not installed", fix)
+
 
 def seccomp_filter(unix: bool, only_some_ports: bool) -> bytes:
+    """Return a BPF program that denies what Landlock and nono's own filter leave open."""
     machine = os.uname().machine
-    column = list(MACHINES).index(machine)
+    column = list(_MACHINES).index(machine)
 
     def deny(name: str, argument: int, mask: int, value: int, unless: bool = False) -> list[Instruction]:
         return [
             (_LOAD, 0, 0, 0),
-            (_IF_EQUAL, 0, 4, _NUMBERS[name][column]),
+            (_IF_EQUAL, 0, 4, _SYSCALLS[name][column]),
             (_LOAD, 0, 0, 16 + 8 * argument),
             (_AND, 0, 0, mask),
             (_IF_EQUAL, int(unless), int(not unless), value),
             (_RETURN, 0, 0, _DENY),
         ]
 
-    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, MACHINES[machine]), (_RETURN, 0, 0, _DENY)]
+    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _MACHINES[machine]), (_RETURN, 0, 0, _DENY)]
     program += [(_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _X32_CALLS), (_RETURN, 0, 0, _DENY)]
-    for number in _NEVER[column]:
+    for number in _DENIED_SYSCALLS[column]:
         program += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _DENY)]
     program += deny("prlimit64", 0, _ALL_BITS, 0, unless=True)  # a limit on another process can kill it
     if not unix:
@@ -77,100 +139,28 @@ def seccomp_filter(unix: bool, only_some_ports: bool) -> bytes:
     return b"".join(struct.pack("HBBI", *each) for each in [*program, (_RETURN, 0, 0, _ALLOW)])
 
 
-SYSTEM: str = sys.platform  # tests change it, to take macOS's way as far as Linux can
-NEWEST_ABI = 6  # of Landlock, that any policy needs
-_LANDLOCK_CREATE_RULESET, _ASK_FOR_VERSION = 444, 1
-
-
-def is_macos() -> bool:
-    return SYSTEM == "darwin"
-
-
-def landlock_abi() -> int:
-    """0 if there is none."""
-    found: int = ctypes.CDLL(None).syscall(_LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), _ASK_FOR_VERSION)
-    return max(0, found)
-
-
-def check_kernel(policy: Policy) -> None:
-    if is_macos():
-        return  # only the launcher can tell
-    system = os.uname()
-    if SYSTEM != "linux" or system.machine not in MACHINES or sys.maxsize < 2**32:
-        cause = (
-            f"the sandbox needs macOS or 64-bit Linux on x86 or ARM, and this is {system.sysname} on {system.machine}"
-        )
-        raise ParseError(cause, "Serve the script in a Linux container or virtual machine.")
-    if not (abi := landlock_abi()):
-        fix = "Use Linux 6.12 or later with landlock in its lsm= list. A container must allow Landlock's system calls."
-        raise ParseError("the sandbox needs Landlock, which this kernel does not offer", fix)
-    has_ports = bool(policy.hosts or policy.ports) and not policy.any_network
-    for is_asked, least, linux, what, other_way in (
-        (True, 3, "6.2", "protect files from being truncated", ""),
-        (has_ports, 4, "6.7", "limit the network to hosts or ports", ", or allow no network or net=*"),
-        (
-            not policy.signals,
-            NEWEST_ABI,
-            "6.12",
-            "stop signals to other processes",
-            ", or accept those with the key signals",
-        ),
-    ):
-        if is_asked and abi < least:
-            cause = f"this kernel's Landlock is version {abi}, and the sandbox needs {least} to {what}"
-            raise ParseError(cause, f"Use Linux {linux} or later{other_way}.")
-
-
-def find_nono() -> Path:
-    """Its compiled module."""
-    package = find_spec("nono_py")
-    for folder in (package and package.submodule_search_locations) or ():
-        for suffix in EXTENSION_SUFFIXES:
-            if (file := Path(folder, f"_nono_py{suffix}")).is_file():
-                return file
-    fix = "Install mcpsh again with it: pip install 'PATH[sandbox]', or 'mcpsh-sdk[sandbox] @ git+URL'."
-    raise ParseError("the sandbox needs the extra `sandbox`, which is not installed", fix)
-
-
-# nono allows nearly every service, and some of them start programs outside the sandbox.
-_SERVICES = ("system.opendirectoryd.libinfo", "system.opendirectoryd.membership", "system.notification_center", "logd")
-_FOR_CERTIFICATES = ("trustd", "trustd.agent")
-_FOR_NAMES = ("dnssd.service", "SystemConfiguration.configd", "SystemConfiguration.DNSConfiguration")
-_ALWAYS = (
-    # As on Linux. Without it no path through /etc, /tmp or /var resolves, as they are links into /private.
-    "(allow file-read-metadata)",
-    '(allow file-read-data file-write-data (subpath "/dev/fd"))',
-    # Apple's bash ignores TMPDIR for here-documents, and uses /var/tmp only if that looks writable.
-    '(allow file-write-data (literal "/private/var/tmp"))',
-    '(allow file-read* file-write* (require-all (regex #"^/private/var/tmp/sh-thd[^/]*$") (vnode-type REGULAR-FILE)))',
-    # There are two ways to the environment of another process.
-    '(deny sysctl-read (sysctl-name-regex #"procargs"))',
-    "(deny process-info-pidinfo)",
-    "(allow process-info-pidinfo (target self) (target same-sandbox))",
-    # Shared memory, but for reading the system's own
-    "(deny ipc-posix-shm-write-data ipc-posix-shm-write-create)",
-    '(deny ipc-posix-shm-read-data (require-not (ipc-posix-name-prefix "apple.")))',
-    # F_MAKECOMPRESSED and F_TRANSFEREXTENTS change a file that is open only for reading.
-    "(deny system-fcntl (fcntl-command 80 110))",
-)
-
-
 def seatbelt_rules(policy: Policy, proxy_port: int | None, writable: Iterable[Path], cwd: Path | None) -> Iterator[str]:
-    yield from _ALWAYS
+    """Yield the rules that narrow nono's Seatbelt profile to a policy. They have never been run on a Mac.
+
+    The last matching rule that has a filter wins, and a rule with no filter overrides none of those. nono puts its
+    network rules after ours, and leaves DNS open when it blocks the network. So we let it allow the network, which it
+    does with no filter, and deny here. The launcher checks that this worked.
+    """
+    yield from _BASE_RULES
     if cwd:  # getcwd opens it
         yield f"(allow file-read-data {_literal(cwd)})"
     # Seatbelt grants a name, and that includes putting a link in its place, which the host would follow.
     yield from (f"(deny file-write-unlink file-write-create {_literal(path)})" for path in writable)
     services = [
         *_SERVICES,
-        *_FOR_CERTIFICATES * bool(policy.any_network or policy.hosts or policy.ports),
-        *_FOR_NAMES * policy.any_network,
+        *_TLS_SERVICES * bool(policy.any_network or policy.hosts or policy.ports),
+        *_DNS_SERVICES * policy.any_network,
     ]
     yield _deny_all_but("mach-lookup", (f'(global-name "com.apple.{name}")' for name in services))
-    yield from _network(policy, proxy_port)
+    yield from _network_rules(policy, proxy_port)
 
 
-def _network(policy: Policy, proxy_port: int | None) -> Iterator[str]:
+def _network_rules(policy: Policy, proxy_port: int | None) -> Iterator[str]:
     if not policy.unix:
         yield "(deny network-outbound (remote unix-socket))"
         yield "(deny network-bind (local unix-socket))"

@@ -1,6 +1,7 @@
-"""Confines itself, proves that it is confined, and becomes bash: `python -I -S launcher.py ORDERS COMMAND…`.
+"""Applies the sandbox to its own process, checks that it holds, and execs bash.
 
-It runs as a file and imports nothing of ours, as every start of a sandboxed script waits for it.
+It runs as `python -I -S launcher.py CONFIG_FILE COMMAND…`. It imports nothing of ours, because every start of a
+sandboxed script waits for it.
 """
 
 import _socket
@@ -27,9 +28,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class LauncherConfig(SimpleNamespace):
-    nono: str  # the file of its compiled module
+    """What the server tells the launcher to allow."""
+
+    nono: str  # the path of nono's compiled module
     environment: dict[str, str]
-    folder: str  # the shell's own
+    folder: str  # the shell's private folder
     read: list[str]
     write: list[str]
     ports: list[int] | None  # None for any network
@@ -39,73 +42,101 @@ class LauncherConfig(SimpleNamespace):
     seatbelt: list[str]  # on macOS
 
 
+def main(file: str, *command: str) -> None:
+    with open(file, "rb") as opened:  # the host has just written it, where no script can reach yet
+        config = LauncherConfig(**marshal.load(opened))
+    os.unlink(file)
+    try:
+        probes = _probes(config)
+        _confine(config)
+        if left := [what for what, probe in probes.items() if _works(probe)]:
+            raise OSError(f"this system would still let it {', '.join(left)}")
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"{FAILED}: {error}")
+    with suppress(OSError):
+        os.unlink(f"{config.folder}/s")
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and bash could never undo that
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(command[0], command, config.environment)
+
+
 def load_nono(file: str) -> ModuleType:
-    """Its compiled module alone. The package around it takes 300 ms to import."""
+    """Load only nono's compiled module. The package around it takes 300 ms to import."""
     loader = ExtensionFileLoader("_nono_py", file)
     module = loader.create_module(ModuleSpec(loader.name, loader, origin=file))
     loader.exec_module(module)
     return module
 
 
-def _confine(orders: LauncherConfig) -> None:
-    nono = load_nono(orders.nono)
+def _confine(config: LauncherConfig) -> None:
+    nono = load_nono(config.nono)
     allowed = nono.CapabilitySet()
-    for paths, mode in ((orders.read, nono.AccessMode.READ), (orders.write, nono.AccessMode.READ_WRITE)):
+    for paths, mode in ((config.read, nono.AccessMode.READ), (config.write, nono.AccessMode.READ_WRITE)):
         for path in paths:
             (allowed.allow_path if os.path.isdir(path) else allowed.allow_file)(path, mode)
     for each in allowed.fs_capabilities():
         if each.resolved != each.original:
             raise OSError(f"{each.original} has just become a link")
-    if orders.seatbelt:
-        for rule in orders.seatbelt:
+    if config.seatbelt:
+        for rule in config.seatbelt:
             allowed.platform_rule(rule)
         nono.apply(allowed)
         return
-    if orders.ports is not None:
+    if config.ports is not None:
         allowed.block_network()
-        for port in orders.ports:
+        for port in config.ports:
             allowed.allow_tcp_connect_port(port)
     nono.apply_seccomp(allowed)  # this also sets no_new_privs, so no program gets a capability back
     _drop_capabilities()
-    code = ctypes.create_string_buffer(orders.seccomp)
-    described = struct.pack("HP", len(orders.seccomp) // _INSTRUCTION_BYTES, ctypes.addressof(code))
-    _succeed(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), described, None, None))
+    code = ctypes.create_string_buffer(config.seccomp)
+    program = struct.pack("HP", len(config.seccomp) // _INSTRUCTION_BYTES, ctypes.addressof(code))
+    _check_status(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), program, None, None))
 
 
 def _drop_capabilities() -> None:
-    """With them root could make a device, or read any process. It keeps its access to the files that are granted."""
+    """Drop the capabilities that let root make a device or read any process. Keep its access to granted files."""
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITIES_V3, 0), (ctypes.c_uint32 * 6)()
-    _succeed(_libc.capget(header, sets))
+    _check_status(_libc.capget(header, sets))
     kept = sets[1] & _CAP_DAC_OVERRIDE
-    _succeed(_libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept)))
+    _check_status(_libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept)))
 
 
-def _succeed(status: int) -> None:
+def _check_status(status: int) -> None:
     if status != 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _probes(orders: LauncherConfig) -> Probes:
-    """What must fail afterwards. Each is harmless, and is aimed at the host, our folder or a listener of our own."""
-    host, folder = os.getppid(), orders.folder
+def _probes(config: LauncherConfig) -> Probes:
+    """Return harmless actions that the sandbox must deny. They touch only the server, our folder and our listeners."""
+    host, folder = os.getppid(), config.folder
     probes: Probes = {
         "read other folders": lambda: os.close(os.open(os.path.dirname(folder), os.O_RDONLY)),
         "write other folders": partial(_make_and_remove, f"{folder}-probe"),
         "replace its own folder": partial(_try_to_remove, folder),
         "read the server's environment": partial(_read_environment, host),
     }
-    if not orders.signals:
+    if not config.signals:
         probes["signal the server"] = partial(os.kill, host, 0)
-    if orders.ports is not None:
+    if config.ports is not None:
         for name, kind in (("TCP", _socket.SOCK_STREAM), ("UDP", _socket.SOCK_DGRAM)):
             with suppress(OSError):  # there may be no loopback
                 listener = _listen(_socket.AF_INET, kind, ("127.0.0.1", 0))
-                if name == "UDP" or listener.getsockname()[1] not in orders.ports:
-                    probes[f"use {name}"] = partial(_reach, listener)
-    if not orders.unix:
+                if name == "UDP" or listener.getsockname()[1] not in config.ports:
+                    probes[f"use {name}"] = partial(_connect_to, listener)
+    if not config.unix:
         with suppress(OSError):  # the path may be too long for a socket
-            probes["use Unix sockets"] = partial(_reach, _listen(_socket.AF_UNIX, _socket.SOCK_STREAM, f"{folder}/s"))
+            probes["use Unix sockets"] = partial(
+                _connect_to, _listen(_socket.AF_UNIX, _socket.SOCK_STREAM, f"{folder}/s")
+            )
     return probes
+
+
+def _works(probe: Callable[[], object]) -> bool:
+    try:
+        probe()
+    except OSError:
+        return False
+    return True
 
 
 def _make_and_remove(folder: str) -> None:
@@ -117,7 +148,7 @@ def _try_to_remove(full_folder: str) -> None:
     try:
         os.rmdir(full_folder)
     except OSError as error:
-        if isinstance(error, PermissionError):  # any other cause comes after the sandbox has agreed
+        if isinstance(error, PermissionError):  # any other error means that the sandbox allowed the attempt
             raise
 
 
@@ -129,7 +160,7 @@ def _listen(family: int, kind: int, address: str | tuple[str, int]) -> _socket.s
     return listener
 
 
-def _reach(listener: _socket.socket) -> None:
+def _connect_to(listener: _socket.socket) -> None:
     client = _socket.socket(listener.family, listener.type)
     client.settimeout(1)
     client.connect(listener.getsockname())
@@ -139,35 +170,9 @@ def _reach(listener: _socket.socket) -> None:
 def _read_environment(pid: int) -> None:
     if sys.platform == "darwin":
         name, found = (ctypes.c_int * 3)(_CTL_KERN, _KERN_PROCARGS2, pid), ctypes.create_string_buffer(65536)
-        _succeed(_libc.sysctl(name, 3, found, ctypes.byref(ctypes.c_size_t(len(found))), None, ctypes.c_size_t(0)))
+        _check_status(_libc.sysctl(name, 3, found, ctypes.byref(ctypes.c_size_t(len(found))), None, ctypes.c_size_t(0)))
     else:
         os.close(os.open(f"/proc/{pid}/environ", os.O_RDONLY))
-
-
-def _works(probe: Callable[[], object]) -> bool:
-    try:
-        probe()
-    except OSError:
-        return False
-    return True
-
-
-def main(file: str, *command: str) -> None:
-    with open(file, "rb") as opened:  # the host has just written it, where no script can reach yet
-        orders = LauncherConfig(**marshal.load(opened))
-    os.unlink(file)
-    try:
-        probes = _probes(orders)
-        _confine(orders)
-        if left := [what for what, probe in probes.items() if _works(probe)]:
-            raise OSError(f"this system would still let it {', '.join(left)}")
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
-        sys.exit(f"{FAILED}: {error}")
-    with suppress(OSError):
-        os.unlink(f"{orders.folder}/s")
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and bash could never undo that
-        signal.signal(number, signal.SIG_DFL)
-    os.execve(command[0], command, orders.environment)
 
 
 if __name__ == "__main__":
