@@ -1,4 +1,4 @@
-"""Turns a token into a named caller: from a file, or from an OAuth issuer."""
+"""Turns a bearer token into a named caller, using a callers file or an OAuth issuer."""
 
 from typing import Protocol
 
@@ -6,17 +6,19 @@ from mcpsh.calls.caller import Grant
 
 
 class BadToken(Exception):
-    """Its message completes "The token …", and quotes nothing of it."""
+    """The token is invalid. The message completes "The token …", and never quotes it."""
 
 
 class CannotTell(Exception):
-    """The token may be good, but what would show that is out of reach."""
+    """The token could not be checked, because its issuer is unreachable."""
 
 
 class Authority(Protocol):
+    """A source of callers and their scopes."""
+
     async def grant_of(self, token: str) -> Grant:
-        """Raises BadToken or CannotTell."""
+        """Return the caller and scopes of a token, or raise BadToken or CannotTell."""
 
     def has_withdrawn(self, grant: Grant) -> bool: ...
     async def refresh(self) -> None:
-        """Learn what has changed, if it is time to."""
+        """Reload the callers or keys, if a reload is due."""

@@ -1,4 +1,4 @@
-"""The file of --callers: a table for each caller, with the digest of their token and their scopes."""
+"""Authenticates against the --callers file, which has a table for each caller: their token's digest and scopes."""
 
 import hashlib
 import logging
@@ -20,22 +20,18 @@ from mcpsh.calls.caller import Grant
 from mcpsh.config import kinds
 
 _KEYS = ("token_sha256", "scopes")
-_MOST_BYTES = 4 * 2**20
+_MAX_BYTES = 4 * 2**20
 _RETRY_SECONDS = 1.0
 
 
-def digest_of(token: str) -> str:
-    """Our tokens are random, so a quick digest is enough. It also keeps a lookup's timing from telling anything."""
-    return hashlib.sha256(token.encode("latin-1")).hexdigest()
-
-
 class Callers:
+    """The Authority for a callers file. The constructor raises McpshError if the file is invalid."""
+
     def __init__(self, file: Path, log: Log) -> None:
-        """Raises McpshError."""
         self._file = file.absolute()
         self._log = log
-        self._reading = anyio.Lock()
-        self._version = self._version_now()
+        self._lock = anyio.Lock()
+        self._version = self._file_version()
         self._by_digest = self._read()
         self._retry_at = math.inf
 
@@ -46,17 +42,17 @@ class Callers:
         raise BadToken("is not that of any caller")
 
     def has_withdrawn(self, grant: Grant) -> bool:
-        now = self._by_digest.get(grant.digest)
-        return not (now and now.name == grant.name and now.scopes >= grant.scopes)
+        current = self._by_digest.get(grant.digest)
+        return not (current and current.name == grant.name and current.scopes >= grant.scopes)
 
     async def refresh(self) -> None:
-        """A read may fail for a passing cause, such as a lack of descriptors. That must not keep a leaver in."""
+        """Read the file again if it changed. Retry a failed read, or a brief error could keep a removed caller in."""
         if not self._is_due():
             return
-        async with self._reading:
+        async with self._lock:
             if not self._is_due():
                 return
-            version, retry_at = self._version_now(), math.inf
+            version, retry_at = self._file_version(), math.inf
             try:
                 self._by_digest = await to_thread.run_sync(self._read)
                 self._log.write(logging.INFO, "read the callers again", callers=len(self._by_digest))
@@ -68,9 +64,9 @@ class Callers:
             self._version, self._retry_at = version, retry_at
 
     def _is_due(self) -> bool:
-        return self._version_now() != self._version or time.monotonic() >= self._retry_at
+        return self._file_version() != self._version or time.monotonic() >= self._retry_at
 
-    def _version_now(self) -> tuple[int, ...] | None:
+    def _file_version(self) -> tuple[int, ...] | None:
         try:
             status = os.stat(self._file)
         except OSError:
@@ -84,16 +80,21 @@ class Callers:
         return {grant.digest: grant for grant in parse(self._file, read(self._file))}
 
 
+def digest_of(token: str) -> str:
+    """Hash a token, so that a lookup's timing reveals nothing. Our tokens are random, so a fast hash is enough."""
+    return hashlib.sha256(token.encode("latin-1")).hexdigest()
+
+
 def read(file: Path) -> str:
     content = text.read_text(file, "the callers file")
-    if len(content) > _MOST_BYTES:
-        cause = f"the callers file is over {_MOST_BYTES // 2**20} MiB"
+    if len(content) > _MAX_BYTES:
+        cause = f"the callers file is over {_MAX_BYTES // 2**20} MiB"
         raise ScriptError(Diagnostic(Location(file), cause, "For so many callers, use --oauth-issuer."))
     return content
 
 
 def parse(file: Path, content: str) -> list[Grant]:
-    """Raises ScriptError. No message repeats a value, as someone may have pasted a token there."""
+    """Parse the file, or raise ScriptError. No message repeats a value, as someone may have pasted a token there."""
     try:
         tables = tomllib.loads(content)
     except (ValueError, RecursionError) as error:
@@ -102,16 +103,16 @@ def parse(file: Path, content: str) -> list[Grant]:
     grants: dict[str, Grant] = {}
     for name, table in tables.items():
         try:
-            grant = _grant(name, table)
+            grant = _parse_grant(name, table)
             if (other := grants.setdefault(grant.digest, grant)) is not grant:
                 raise ParseError(f"it has the token of {other.name}", "Give each caller a token of their own.")
-        except ParseError as parse_error:
-            cause = f"the caller {text.quoted(name)}: {parse_error.cause}"
-            raise ScriptError(Diagnostic(Location(file), cause, parse_error.fix)) from None
+        except ParseError as error:
+            cause = f"the caller {text.quoted(name)}: {error.cause}"
+            raise ScriptError(Diagnostic(Location(file), cause, error.fix)) from None
     return list(grants.values())
 
 
-def _grant(name: str, table: object) -> Grant:
+def _parse_grant(name: str, table: object) -> Grant:
     if not isinstance(table, dict):
         raise ParseError("it is not a table", "Start each caller with a line such as [ada].")
     for key in table.keys() - _KEYS:

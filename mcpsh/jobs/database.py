@@ -1,7 +1,4 @@
-"""What the store needs of SQLite and of Postgres, and the versions of its tables.
-
-The store of one machine: a SQLite file in a private folder.
-"""
+"""Defines the job store's database interface and migrations, and implements the interface for SQLite."""
 
 import fcntl
 import os
@@ -16,7 +13,7 @@ from typing import Any
 
 from mcpsh.base.errors import McpshError
 
-Run = Callable[..., list[Any]]  # takes a statement with ? for each of the values that follow, and gives its rows
+Run = Callable[..., list[Any]]  # runs a statement, with a ? for each value that follows, and returns its rows
 
 # Step N takes a store from version N to N + 1. A step that has been released never changes; add another.
 MIGRATIONS = [
@@ -38,8 +35,13 @@ MIGRATIONS = [
     ],
 ]
 
+_BUSY_SECONDS = 10.0
+_DATABASE_FILE, _LOCK_FILE = "jobs.db", "opening.lock"
+
 
 class StoreError(McpshError):
+    """A failure of the job store. `heals_itself` means that a retry may succeed."""
+
     def __init__(self, place: str, cause: object, fix: str, heals_itself: bool = False) -> None:
         super().__init__(f"the job store {place}: {cause}", fix)
         self.heals_itself = heals_itself
@@ -50,7 +52,7 @@ class Unconfirmed(StoreError):
 
 
 class Database(ABC):
-    """Its methods block. It connects on first use, and again after a fault."""
+    """A blocking connection to SQLite or Postgres. It connects on first use, and again after an error."""
 
     def __init__(self) -> None:
         self._connection: Any = None
@@ -58,7 +60,7 @@ class Database(ABC):
 
     @abstractmethod
     def transaction(self, writes: bool) -> AbstractContextManager[Run]:
-        """Those that write take turns, across all processes. Raises StoreError."""
+        """Open a transaction, or raise StoreError. Writers take turns, across all processes."""
 
     @abstractmethod
     def now(self, run: Run) -> float: ...
@@ -74,7 +76,7 @@ class Database(ABC):
 
 
 def bring_up_to_date(run: Run, place: str) -> None:
-    """Inside a transaction that writes, so a step that fails leaves the store as it was."""
+    """Apply the missing migrations. Call it in a write transaction, so that a failure changes nothing."""
     run("CREATE TABLE IF NOT EXISTS mcpsh_version (version INTEGER NOT NULL)")
     found = version(run)
     check_version(found, place)
@@ -94,21 +96,19 @@ def check_version(version: int, place: str) -> None:
         raise StoreError(place, cause, "Upgrade mcpsh, or give it another --store.")
 
 
-_BUSY_SECONDS = 10.0
-_FILE, _LOCK = "jobs.db", "opening.lock"
-
-
 def is_a_store(folder: Path) -> bool:
-    return os.path.exists(folder / _FILE) and os.path.exists(folder / _LOCK)
+    return os.path.exists(folder / _DATABASE_FILE) and os.path.exists(folder / _LOCK_FILE)
 
 
 class Sqlite(Database):
+    """The database for one machine: a SQLite file in a private folder."""
+
     _connection: sqlite3.Connection | None
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder
-        self._file = folder / _FILE
+        self._file = folder / _DATABASE_FILE
         self._opened: os.stat_result | None = None
 
     def now(self, run: Run) -> float:
@@ -121,13 +121,14 @@ class Sqlite(Database):
                 connection = self._connected()
                 with connection:
                     connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                    check_version(version(self._run), str(self._file))  # another may upgrade it
+                    check_version(version(self._run), str(self._file))  # another process may have upgraded it
                     yield self._run
             except (sqlite3.Error, OSError) as error:
                 self._disconnect()
                 raise self.explained(error) from None
 
     def explained(self, error: Exception) -> StoreError:
+        """Convert an error to a StoreError that has a fix."""
         name = getattr(error, "sqlite_errorname", "")
         if name.startswith("SQLITE_BUSY"):
             return StoreError(str(self._file), error, "Find the process that holds it.", heals_itself=True)
@@ -142,13 +143,13 @@ class Sqlite(Database):
         return self._connection.execute(statement, values).fetchall()
 
     def _connected(self) -> sqlite3.Connection:
-        with suppress(FileNotFoundError):  # a file that has been moved away takes jobs that no runner would find
+        with suppress(FileNotFoundError):  # reconnect if the file was moved, or no runner would find our new jobs
             if self._connection and self._opened and os.path.samestat(self._opened, self._file.stat()):
                 return self._connection
         self._disconnect()
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # SQLite does not wait for a change of journal mode, so processes that start together take turns.
-        with open(self.folder / _LOCK, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as turn:
+        with open(self.folder / _LOCK_FILE, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as turn:
             if not self._file.exists():
                 fcntl.flock(turn, fcntl.LOCK_EX)
             if not self._file.exists():
@@ -162,7 +163,7 @@ class Sqlite(Database):
         return connection
 
     def _create(self) -> None:
-        """Under another name, so that the file is private and whole from the moment that it exists."""
+        """Build the database under a temporary name, so that it is private and complete as soon as it exists."""
         draft = self._file.with_suffix(".new")
         os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
         connection = self._connection = self._open(draft)
@@ -171,7 +172,7 @@ class Sqlite(Database):
             bring_up_to_date(self._run, str(self._file))
         connection.execute("PRAGMA journal_mode = WAL")
         self._disconnect()
-        for suffix in ("-wal", "-shm"):  # SQLite would take those of a file that was moved away for this one's
+        for suffix in ("-wal", "-shm"):  # SQLite would mistake those left by a moved database for this one's
             Path(f"{self._file}{suffix}").unlink(missing_ok=True)
         draft.rename(self._file)
 

@@ -1,13 +1,11 @@
-"""The job record, and each change that can happen to it. A store applies a change in one transaction.
+"""Defines the job record, its state changes and its descriptions. The store applies a change in one transaction.
 
     queued ─> running ─> completed, cancelled or lost
       ^  └───────│─────> completed (it never ran) or cancelled
       └─ asking <┘
 
-A final state never changes, and only the holder of a job may report on it. So a runner that was frozen, and has been
-given up, can do no harm when it comes back.
-
-A job's state in words, for a model or a person.
+A final state never changes, and only the runner that holds a job may report on it. So a runner that froze and was
+given up for lost can do no harm when it comes back.
 """
 
 import enum
@@ -20,7 +18,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.calls.classify import Success
 from mcpsh.calls.failures import Failure
 
-_MOST_TRIES = 3
+_MAX_TRIES = 3
 
 
 class State(enum.StrEnum):
@@ -36,7 +34,7 @@ FINAL = (State.COMPLETED, State.CANCELLED, State.LOST)
 
 
 class Job(NamedTuple):
-    """These names are a stored format."""
+    """A background call. The field names are a released storage format."""
 
     id: str
     script: str  # only servers of this script see it
@@ -50,12 +48,12 @@ class Job(NamedTuple):
     state: str = State.QUEUED
     created: float = 0.0  # by the store's clock
     updated: float = 0.0
-    turn: int = 0  # in its slot. Callers take turns, so one with many jobs does not hold up the others
-    holder: str | None = None  # who has started it
+    turn: int = 0  # its round in the slot's queue, so that a caller with many jobs does not hold up the others
+    holder: str | None = None  # the id of the executor that started it
     tries: int = 1
     is_cancelling: bool = False
     progress: Json | None = None
-    questions: Mapping[str, Json] = {}  # the open ones, as requests
+    questions: Mapping[str, Json] = {}  # the unanswered ones, as MCP requests
     responses: Mapping[str, Json] = {}
     output_size: int = 0
     outcome: str | None = None  # once it is completed: ok, or a failure's code
@@ -70,7 +68,7 @@ class Job(NamedTuple):
 
     @property
     def may_run_again(self) -> bool:
-        return (self.is_idempotent or not self.holder) and not self.is_cancelling and self.tries < _MOST_TRIES
+        return (self.is_idempotent or not self.holder) and not self.is_cancelling and self.tries < _MAX_TRIES
 
     @property
     def place_in_line(self) -> tuple[int, float]:
@@ -81,14 +79,14 @@ class Job(NamedTuple):
 
 
 def cancelled(job: Job) -> Job:
-    """One that is running ends when its runner has stopped the tool."""
+    """Return the job cancelled. A running job is only marked, and ends when its runner has stopped the tool."""
     if job.state == State.RUNNING:
         return job._replace(is_cancelling=True)
     return job._replace(state=State.CANCELLED, questions={}, responses={})
 
 
 def answered(responses: Mapping[str, Json], job: Job) -> Job:
-    """Responses to what is not open are ignored."""
+    """Return the job with these responses, ignoring those to questions that are not open."""
     given = {key: response for key, response in responses.items() if key in job.questions}
     if not given:
         return job
@@ -98,7 +96,7 @@ def answered(responses: Mapping[str, Json], job: Job) -> Job:
 
 
 def abandoned(runs_again: bool, job: Job) -> Job:
-    """Its runner is gone."""
+    """Return the job after its runner has died: queued again if that is allowed, or else lost."""
     job = job._replace(questions={}, responses={})
     if runs_again and job.may_run_again:
         return job._replace(state=State.QUEUED, holder=None, tries=job.tries + 1, progress=None)
@@ -106,7 +104,7 @@ def abandoned(runs_again: bool, job: Job) -> Job:
 
 
 class Ended(NamedTuple):
-    """The result of a completed job, and what only its operator is shown."""
+    """The result of a completed job, with the exit status and stderr that only the operator sees."""
 
     verdict: Success | Failure
     status: int | None = None
@@ -122,7 +120,7 @@ class Ended(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Any) -> "Ended":
-        """A newer replica may have added a field. To rename one takes a migration."""
+        """Read a stored result, ignoring fields that a newer replica added. Renaming a field needs a migration."""
         kind, fields = (Failure, stored["failure"]) if "failure" in stored else (Success, stored["success"])
         verdict = kind(**{name: value for name, value in fields.items() if name in kind._fields})
         return cls(verdict, stored["status"], stored["stderr"])
@@ -133,6 +131,7 @@ def timestamp(seconds: float) -> str:
 
 
 def status_of(job: Job) -> str:
+    """Describe a job's state for a model or a person."""
     if job.state == State.COMPLETED:
         return "succeeded" if job.outcome == "ok" else f"failed: {job.outcome}"
     if job.state == State.RUNNING and job.is_cancelling:
@@ -151,11 +150,12 @@ def status_of(job: Job) -> str:
 
 
 def line_of(job: Job) -> list[str]:
+    """Return a job's row in a list of jobs."""
     return [job.id, job.tool, timestamp(job.created), status_of(job)]
 
 
 def without_a_result(job: Job) -> Failure:
-    """For one that was cancelled or lost."""
+    """Return the failure to report for a cancelled or lost job."""
     subject = f"The job {job.id} of {job.tool}"
     if job.state == State.CANCELLED:
         done = "Its work may be partly done." if job.holder else "It had not started."

@@ -1,7 +1,7 @@
-"""On one machine each job has a runner of its own: a detached process that is the host of that one call.
+"""Runs each job of a SQLite store in its own detached process, called a runner.
 
-Its proof of life is a flock, which is taken before the job is stored and handed down to it. So whoever can take that
-lock knows that no runner is left, and is the only one to act on it.
+A runner holds a flock, which is taken before the job is stored and then inherited. So a process that gets the lock
+knows that the runner has died, and is the only one to act on that.
 """
 
 import fcntl
@@ -26,39 +26,40 @@ from mcpsh.jobs.record import Job
 from mcpsh.jobs.store import Store
 from mcpsh.script.specs import ToolSpec
 
-_RUNNER = "mcpsh.server.job_runner"
+_RUNNER_MODULE = "mcpsh.server.job_runner"
 
 
 class WorkerConfig(NamedTuple):
-    """What a runner is told, through a pipe, as it holds secrets."""
+    """What a runner needs to load its script. It is sent through a pipe, as it holds secrets."""
 
-    config: Config  # with the one script
+    config: Config  # with only the job's script
     content: bytes
     folder: Path
 
 
 class Runners:
+    """The job backend for one machine. `known` returns a config for each version that this process can start."""
+
     def __init__(self, folder: Path, known: Callable[[], Mapping[str, WorkerConfig]]) -> None:
-        """`known` gives the orders for each version that this process can start."""
         self._database = Sqlite(folder)
         self.store = Store(self._database)
-        self._known = known
+        self._configs = known
 
     @staticmethod
     def script_name(served: ScriptConfig, script: LoadedScript) -> str:
         return json.dumps([str(script.path), served.prefix])
 
     @staticmethod
-    def version(served: ScriptConfig, script: LoadedScript, entry: ToolSpec) -> str:
-        """A runner inherits its server's directory and settings, so those are part of what is run."""
-        secret = {env.name for env in script.spec.env_of(entry) if env.may_be_secret}
-        values = {name: value for name, value in script.settings_of(entry).items() if name not in secret}
+    def version(served: ScriptConfig, script: LoadedScript, tool: ToolSpec) -> str:
+        """Hash all that decides what a job does, including the directory and settings that its runner inherits."""
+        secret = {env.name for env in script.spec.env_of(tool) if env.may_be_secret}
+        values = {name: value for name, value in script.settings_of(tool).items() if name not in secret}
         return hashlib.sha256(
             json.dumps([script.fingerprint, served.prefix, str(script.cwd), values]).encode()
         ).hexdigest()[:32]
 
     def submit(self, job: Job, request: Json, most_unfinished: int) -> Job:
-        with self._lock_of(job.id) as lock:
+        with self._try_lock(job.id) as lock:
             assert lock is not None
             try:
                 job = self.store.add(job, request, most_unfinished)
@@ -69,13 +70,13 @@ class Runners:
         return job
 
     def settled(self, job: Job) -> Job:
-        """As it is, unless its runner is gone."""
+        """Return the job. If its runner has died, first restart it or mark it lost."""
         if job.is_final:
             return job
-        with self._lock_of(job.id) as lock:
+        with self._try_lock(job.id) as lock:
             if lock is None:
                 return job
-            job = self.store.change(job.id, partial(record.abandoned, job.version in self._known())) or job
+            job = self.store.change(job.id, partial(record.abandoned, job.version in self._configs())) or job
             if job.is_final:
                 self.forget(job.id)
             else:
@@ -83,11 +84,12 @@ class Runners:
         return job
 
     def forget(self, id: str) -> None:
+        """Delete a job's lock file."""
         (self._database.folder / f"{id}.lock").unlink(missing_ok=True)
 
     @contextmanager
-    def _lock_of(self, id: str) -> Iterator[int | None]:
-        """Its descriptor, or None if another has it."""
+    def _try_lock(self, id: str) -> Iterator[int | None]:
+        """Take a job's lock and yield its descriptor, or yield None if it is already held."""
         try:
             self._database.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             descriptor = os.open(self._database.folder / f"{id}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -104,16 +106,16 @@ class Runners:
             os.close(descriptor)
 
     def _start(self, job: Job, lock: int) -> None:
-        """The process forks and exits at once. If it cannot start, the lock is free, and the next look tries again."""
+        """Start a runner, which detaches at once. On failure the lock is freed, so the next `settled` tries again."""
         try:
             subprocess.run(
-                [sys.executable, "-P", "-X", "utf8", "-m", _RUNNER, job.id, str(lock)],
-                input=pickle.dumps(self._known()[job.version]),
+                [sys.executable, "-P", "-X", "utf8", "-m", _RUNNER_MODULE, job.id, str(lock)],
+                input=pickle.dumps(self._configs()[job.version]),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[lock],
                 env=for_scripts(os.environ),
                 start_new_session=True,
             )
-        except (OSError, KeyError):  # no process to be had, or a reload has just replaced that version
+        except (OSError, KeyError):  # the fork failed, or a reload has just replaced that version
             return

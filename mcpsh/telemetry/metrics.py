@@ -1,4 +1,4 @@
-"""What /metrics shows. A label holds only words of ours or of a script's text, and never a caller's."""
+"""Collects the Prometheus metrics for /metrics. Labels come from mcpsh or a script's text, never from a caller."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +11,12 @@ from mcpsh.calls.failures import OUTCOMES
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
-IsNamed = Callable[[str, str], bool]  # takes a kind and a name
+IsNamed = Callable[[str, str], bool]  # a test of a call's kind and name
 
 
 class Metrics:
+    """One server's counters and histograms."""
+
     CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
     def __init__(self, is_served: IsNamed) -> None:
@@ -37,7 +39,7 @@ class Metrics:
         if isinstance(event, CallEnded):
             call = event.call
             name = call.name if self._is_served(call.kind, call.name) else ""
-            # `mcp_fail "$code"` may pass on an argument.
+            # Only known codes become labels, since `mcp_fail "$code"` may pass on a caller's argument.
             outcome = event.outcome if not event.is_failure or event.outcome in OUTCOMES else "other_failure"
             self._calls.labels(call.kind, name, outcome).inc()
             self._durations.labels(call.kind, name).observe(event.ms / 1000)
@@ -45,6 +47,7 @@ class Metrics:
             self._refusals.labels(str(event.status)).inc()
 
     def page(self, running: int, queued: int, jobs: Counter[str], is_shown: IsNamed) -> bytes:
+        """Render the metrics, leaving out the tools that `is_shown` hides from this caller."""
         of_jobs = GaugeMetricFamily("mcpsh_jobs", "Jobs that are not over, in the whole store.", labels=["state"])
         for state, count in jobs.items():
             of_jobs.add_metric([state], count)
@@ -58,6 +61,8 @@ class Metrics:
 
 
 class _Page:
+    """A fixed list of metrics, as the collector that prometheus_client renders."""
+
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 

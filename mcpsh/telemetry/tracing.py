@@ -1,7 +1,4 @@
-"""A span and a duration for each request, by OpenTelemetry's conventions for MCP. The SDK exports from its own threads.
-
-The providers are this server's own, so that a program that embeds it keeps its global ones.
-"""
+"""Records a span and a duration for each request, by OpenTelemetry's conventions for MCP."""
 
 import os
 import threading
@@ -26,13 +23,15 @@ from mcpsh.calls import failures
 
 _BUCKETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
-_CLOSING_SECONDS = 2.0  # how long a collector that is down may delay the end
+_CLOSING_SECONDS = 2.0  # how long a collector that is down may delay shutdown
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
 class Tracing:
+    """One server's own OpenTelemetry providers, so that a program that embeds it keeps its global ones."""
+
     def __init__(self, exporters: Mapping[str, list[str]], name: str, version: str) -> None:
-        """`exporters` has the names for `traces` and for `metrics`. Raises McpshError."""
+        """Start the named `traces` and `metrics` exporters, which run in their own threads, or raise McpshError."""
         of_spans, of_metrics = (list(_exporters(signal, exporters[signal])) for signal in ("traces", "metrics"))
         self.exports_spans = bool(of_spans)
         ours = Resource.create({"service.name": name, "service.version": version})
@@ -51,7 +50,7 @@ class Tracing:
         )
 
     def close(self) -> None:
-        """It blocks."""
+        """Flush and stop the exporters. This blocks."""
         deadline = time.monotonic() + _CLOSING_SECONDS
         flushing = [threading.Thread(target=each.shutdown, daemon=True) for each in (self._traces, self._metrics)]
         for thread in flushing:
@@ -60,11 +59,13 @@ class Tracing:
             thread.join(max(0, deadline - time.monotonic()))
 
     def begin(self, target: str | None, shared: Json, own: Json, parent: Mapping[str, str]) -> "Operation":
-        """The `shared` attributes go on the duration too, so they hold no word of the caller's."""
+        """Start a span. The `shared` attributes also label the duration, so they must hold no caller's text."""
         return Operation(self, target, shared, own, parent)
 
 
 class Operation:
+    """The span and the timer of one request."""
+
     def __init__(
         self, tracing: Tracing, target: str | None, shared: Json, own: Json, parent: Mapping[str, str]
     ) -> None:
@@ -77,13 +78,13 @@ class Operation:
         )
 
     def trace_context(self) -> dict[str, str]:
-        """For the tool, whose spans are children of this one."""
+        """Return the headers that make a tool's spans children of this one."""
         carrier: dict[str, str] = {}
         _PROPAGATOR.inject(carrier, set_span_in_context(self._span, Context()))
         return carrier
 
     def end(self, reply: Json | None) -> None:
-        """A request that was cancelled has no reply."""
+        """End the span and record the duration. `reply` is None if the request was cancelled."""
         fault, failure = {"error.type": "cancelled"}, None
         if reply and "error" in reply:
             code = str(reply["error"]["code"])
