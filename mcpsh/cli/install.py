@@ -64,8 +64,8 @@ def install_command(
     if isinstance(server, Local) and not (force or only_prints):
         server.load_as_installed(name)
     scripts, registry = inspect_scripts(server.config) if config.scripts else ([], None)
-    asked_name = plain_name(name or (registry.name if registry else str(urlsplit(url).hostname)))
-    name, fresh = client.name_for(asked_name), server.draft(scripts, {})
+    name = client.name_for(name or (registry.name if registry else str(urlsplit(url).hostname)))
+    fresh = server.draft(scripts, {})
     snippet = client_file.snippet(client.table, name, fresh.content, client.is_toml)
     if only_prints or not where.file:
         click.echo(snippet)
@@ -75,14 +75,12 @@ def install_command(
         return
     try:
         file = ClientFile(where.file, client.table, client.is_toml)
-        if is_renamed := name not in file.servers and server.is_in(file.servers.get(asked_name, {})):
-            file.rename(asked_name, name)
         old = file.servers.get(name, {})
         if not (force or old == {} or server.is_in(old)):
             fix = "Choose a --name, or replace it with --force."
             raise McpshError(f"{where.file} has another server called {name}", fix)
         draft = fresh if force else server.draft(scripts, old)
-        if draft.content == old and not is_renamed:
+        if draft.content == old:
             click.echo(f"{name} is already in {where.file}. Nothing changed.")
         else:
             backup = files.replace_with_backup(where.file, file.with_server(name, draft.content))
@@ -95,8 +93,6 @@ def install_command(
         raise McpshError(f"{where.file} was left untouched: {error}", fix) from None
     if draft.kept:
         click.echo(f"Kept from the earlier entry: {shlex.join(draft.kept)}. --force starts afresh.")
-    if is_renamed:
-        _advise([f"{asked_name} is now {name}, as this client's policies misread a _. Rename it in your rules too."])
     _advise(draft.advice)
 
 

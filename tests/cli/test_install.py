@@ -223,19 +223,9 @@ def test_the_client_waits_longer_than_the_longest_call(install, write, tmp_path)
     assert "may run for 1200 s" in install("claude-desktop", script=["mine.sh"]).stderr
 
 
-def test_an_entry_with_an_underscore_is_renamed_for_gemini(install, write, tmp_path):
-    script = write("tool_a() { :; }", "pro jéct/my_tools.sh")
-    old = {"command": sys.executable, "args": ["-P", "-m", "mcpsh", "serve", str(script), "--read-only"], "trust": True}
-    path = write(
-        f'{{"mcpServers": {{ // mine\n"my_tools": {json.dumps(old)}, "a_b": {{"command": "x"}}}}}}',
-        CLIENTS["gemini"][0],
-    )
-    assert "my_tools is now my-tools" in install("gemini", script=[script]).stderr
-    assert "Nothing changed" in install("gemini", script=[script]).stdout
-    install("gemini", "--name", "a_b", "--force")
-    servers = client_file.loads(path.read_text())["mcpServers"]
-    assert servers.keys() == {"my-tools", "a_b", "a-b"} and "// mine" in path.read_text()
-    assert servers["my-tools"]["trust"] and "--read-only" in servers["my-tools"]["args"]
+def test_a_name_for_gemini_has_no_underscore(install, tmp_path):
+    install("gemini", "--name", "a_b")
+    assert client_file.loads((tmp_path / CLIENTS["gemini"][0]).read_text())["mcpServers"].keys() == {"a-b"}
 
 
 @pytest.mark.parametrize(("client", "file"), [("vscode", ".vscode/mcp.json"), ("codex", ".codex/config.toml")])

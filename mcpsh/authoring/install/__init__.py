@@ -38,7 +38,7 @@ class Local:
         client, file = self._target.client, self._target.file
         with suppress(OSError, ValueError):  # reported later, where there is a snippet to go with it
             for key, old in ClientFile(file, client.table, client.is_toml).servers.items() if file else ():
-                if (not name or key in (name, client.name_for(name))) and self.is_in(old):
+                if (not name or key == client.name_for(name)) and self.is_in(old):
                     self.config = self._earlier(old).applied_to(self.config, self._given)
                     return
 

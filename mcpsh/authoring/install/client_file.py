@@ -24,7 +24,6 @@ _decoder = json.JSONDecoder()
 
 class _Member(NamedTuple):
     name: str
-    key: tuple[int, int]  # where that is written
     start: int  # of its value
     end: int
 
@@ -69,20 +68,12 @@ def with_value(text: str, path: list[str], value: Any) -> str:
     raise ValueError("the path is empty")
 
 
-def renamed(text: str, table: str, old: str, new: str) -> str:
-    """`text` must load, and have the key `old` in its object `table`."""
-    plain = _plain(text)
-    opening = {member.name: member.start for member in _members(plain, plain.index("{"))}[table]
-    start, end = {member.name: member.key for member in _members(plain, opening)}[old]
-    return text[:start] + json.dumps(new) + text[end:]
-
-
 def _members(plain: str, opening: int) -> Iterator[_Member]:
     key = re.compile(rf"[\s,]*({_STRING})\s*:\s*")
     position = opening + 1
     while found := key.match(plain, position):
         _, position = _decoder.raw_decode(plain, found.end())
-        yield _Member(json.loads(found[1]), found.span(1), found.end(), position)
+        yield _Member(json.loads(found[1]), found.end(), position)
 
 
 class EntryDraft(NamedTuple):
@@ -106,12 +97,6 @@ class ClientFile:
         if not isinstance(self._content, dict) or not isinstance(self._content.get(table, {}), dict):
             raise ValueError(f"it is not an object with an object under {table!r}")
         self.servers: Json = self._content.get(table, {})
-
-    def rename(self, old: str, new: str) -> None:
-        """Only in JSON. The file itself is not changed."""
-        self._text = renamed(self._text, self._table, old, new)
-        self._content = self._load(self._text)
-        self.servers = self._content[self._table]
 
     def with_server(self, name: str, entry: Json) -> bytes:
         text = self._edit_toml(name, entry) if self._is_toml else with_value(self._text, [self._table, name], entry)
