@@ -25,8 +25,8 @@ from mcpsh.jobs import database, record
 from mcpsh.jobs.database import Database, Run, StoreError, Unconfirmed
 from mcpsh.jobs.record import Job
 from mcpsh.jobs.store import Store
-from mcpsh.script import syntax
 from mcpsh.script.specs import ToolSpec
+from mcpsh.script.syntax import SyntaxTree, text_of
 
 TASK = "mcpsh.run"
 
@@ -137,7 +137,7 @@ class Workers:
     @staticmethod
     def version(served: ScriptConfig, script: LoadedScript, entry: ToolSpec) -> str:
         """Of the function, those that it names, and its schemas. Of the whole script, if it cannot be parsed."""
-        functions = _functions("\n".join(line for source in script.sources.values() for line in source.lines))
+        functions = _function_texts("\n".join(line for source in script.sources.values() for line in source.lines))
         names = [entry.function] if entry.function in functions else []
         for name in names:  # which grows as it goes
             names += [
@@ -181,10 +181,11 @@ class Workers:
 
 
 @lru_cache(4)
-def _functions(code: str) -> dict[str, str]:
-    tree = syntax.parse(code)
-    functions: dict[str, str] = {}
-    for node in () if tree.has_error else syntax.find(tree, "function_definition"):
-        if name := syntax.text_of(node.child_by_field_name("name")):
-            functions[name] = functions.get(name, "") + syntax.text_of(node)
-    return functions
+def _function_texts(code: str) -> dict[str, str]:
+    """Return the text of all the definitions of each function, or nothing if the code has a parse error."""
+    tree = SyntaxTree.of_text(code)
+    texts: dict[str, str] = {}
+    for _, node, _ in () if any(root.has_error for root in tree.roots.values()) else tree.definitions:
+        if name := text_of(node.child_by_field_name("name")):  # whole, even if it has a [
+            texts[name] = texts.get(name, "") + text_of(node)
+    return texts

@@ -7,8 +7,10 @@ Cuts a file into functions and top-level code, so that a line that the parser re
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
@@ -58,6 +60,10 @@ def line_of(node: Node) -> int:
     return node.start_point[0] + 1
 
 
+def last_line_of(node: Node) -> int:
+    return node.end_point[0] + 1
+
+
 def find(root: Node, *types: str) -> Iterator[Node]:
     """The nodes of these types, in the order of the text."""
     stack = [root]
@@ -75,6 +81,15 @@ def ancestors(node: Node) -> Iterator[Node]:
     while node.parent:
         node = node.parent
         yield node
+
+
+def enclosing_function(node: Node) -> Node | None:
+    return next((each for each in ancestors(node) if each.type == "function_definition"), None)
+
+
+def children_of(node: Node) -> list[Node]:
+    """Return the named children, without comments."""
+    return [child for child in node.named_children if child.type != "comment"]
 
 
 def name_of(node: Node) -> str:
@@ -124,17 +139,56 @@ def variables_assigned(root: Node) -> set[str]:
     return names
 
 
-class SyntaxTree:
-    """The parsed files of one script."""
+class Fragment(NamedTuple):
+    """A function, or a piece of top-level code that holds no function."""
 
-    def __init__(self, sources: Mapping[Path, SourceFile]) -> None:
-        self.trees = {path: parse("\n".join(source.lines)) for path, source in sources.items()}
-        self.functions = {
-            name_of(node): (path, node)
-            for path, tree in self.trees.items()
-            for node in find(tree, "function_definition")
-        }
+    path: Path
+    node: Node
+    function: str = ""  # its name, if it is one
+
+    def locate(self, node: Node) -> Location:
+        return Location(self.path, line_of(node))
+
+
+class SyntaxTree:
+    """The parsed files of one script, and the functions in them.
+
+    A line that the parser rejects can swallow the functions around it, so such a file is parsed again piece by piece.
+    Those pieces keep their line numbers but not their byte offsets, so code that edits by offset turns `recover` off.
+    """
+
+    def __init__(self, sources: Mapping[Path, SourceFile], recover: bool = True) -> None:
+        self.roots = {path: parse("\n".join(source.lines)) for path, source in sources.items()}
+        self.fragments = [
+            Fragment(path, node, name)
+            for path, root in self.roots.items()
+            for node, name in (_recover(sources[path]) if recover and root.has_error else _split(root))
+        ]
         self._callees: dict[str, list[str]] = {}
+
+    @classmethod
+    def of_text(cls, code: str) -> "SyntaxTree":
+        """Parse code that is in no file, without recovery."""
+        return cls({Path(): SourceFile(Path(), code)}, recover=False)
+
+    @cached_property
+    def definitions(self) -> list[Fragment]:
+        """Every function definition in the order of the text, nested and replaced ones included."""
+        found = []
+        for fragment in self.fragments:
+            nodes = find(fragment.node, "function_definition")
+            inside = [Fragment(fragment.path, node, name_of(node)) for node in nodes]
+            is_unparsed = fragment.function and fragment not in inside  # only the scanner saw a function here
+            found += [fragment, *inside] if is_unparsed else inside
+        return found
+
+    @cached_property
+    def functions(self) -> dict[str, Fragment]:
+        """The last definition of each name."""
+        return {each.function: each for each in self.definitions if each.function}
+
+    def names_defined_in(self, path: Path) -> set[str]:
+        return {each.function for each in self.definitions if each.path == path}
 
     def reachable(self, names: Iterable[str]) -> list[str]:
         """These functions, and all that they call."""
@@ -151,13 +205,13 @@ class SyntaxTree:
         return self._callees[function]
 
     def _find_callees(self, function: str) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in called(self.functions[function][1]) if name in self.functions))
+        return list(dict.fromkeys(name for name, _ in called(self.functions[function].node) if name in self.functions))
 
     def programs(self) -> dict[str, Location]:
         """Each command that is not one of the script's functions, and where it is first run."""
         found: dict[str, Location] = {}
-        for path, tree in self.trees.items():
-            for name, command in called(tree):
+        for path, root in self.roots.items():
+            for name, command in called(root):
                 if name not in self.functions:
                     found.setdefault(name, Location(path, line_of(command)))
         return found
@@ -167,11 +221,8 @@ _COMMAND = re.compile(r"^(\s*(?:if|elif|while|until)\b|).*?(; *(?:then|do)|)$")
 _LINES_TRIED = 50
 
 
-def pieces(tree: Node, source: SourceFile) -> list[tuple[Node, str | None]]:
-    """Each with its name, if it is a function. Their lines are those of the file."""
-    if not tree.has_error:
-        return list(_split(tree))
-    found: list[tuple[Node, str | None]] = []
+def _recover(source: SourceFile) -> list[tuple[Node, str]]:
+    found: list[tuple[Node, str]] = []
     rest = list(source.lines)
     spans = [span for span in _function_spans(source) if span[2]]
     for name, first, ends in spans:
@@ -203,14 +254,16 @@ def rejected_line(piece: Node) -> int:
     return line_of(blamed)
 
 
-def _split(node: Node) -> Iterator[tuple[Node, str | None]]:
-    if node.type == "function_definition":
-        yield node, name_of(node)
-    elif any(find(node, "function_definition")):
-        for child in node.children:
-            yield from _split(child)
-    elif node.is_named or node.is_missing:
-        yield node, None
+def _split(root: Node) -> Iterator[tuple[Node, str]]:
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        if node.type == "function_definition":
+            yield node, name_of(node)
+        elif any(find(node, "function_definition")):
+            stack += reversed(node.children)
+        elif node.is_named or node.is_missing:
+            yield node, ""
 
 
 def _function_spans(source: SourceFile) -> list[tuple[str, int, list[int]]]:

@@ -20,7 +20,7 @@ from mcpsh.calls.loaded import LoadedScript
 from mcpsh.script import syntax
 from mcpsh.script.scanner import SourceFile
 from mcpsh.script.specs import ToolSpec
-from mcpsh.script.syntax import SyntaxTree, line_of, name_of, text_of
+from mcpsh.script.syntax import Fragment, SyntaxTree, last_line_of, line_of, name_of, text_of
 
 ERRORS = ("load", "evaluated-param", "unknown-helper", "client-name", "client-description", "client-schema")
 WARNINGS = (
@@ -49,50 +49,34 @@ _PACKAGE_FOLDERS = {"node_modules", "site-packages", "third_party", "vendor"}
 _PROJECT_MARKS = (".git", "package.json")
 
 
-class Part(NamedTuple):
-    """A function, or a piece of top-level code that holds none."""
-
-    path: Path
-    node: Node
-    function: str | None
-
-    def at(self, node: Node) -> Location:
-        return Location(self.path, line_of(node))
-
-
 class Code(SyntaxTree):
     def __init__(self, loaded: LoadedScript) -> None:
         super().__init__(loaded.sources)
         entries = loaded.spec.entries
         self.serving_files = {loaded.path, *(entry.where.file for entry in entries)}
-        self.libraries = {path for path in self.trees.keys() - self.serving_files if _is_library(path, loaded.path)}
-        self.parts = [
-            Part(path, node, function)
-            for path, tree in self.trees.items()
-            for node, function in syntax.pieces(tree, loaded.sources[path])
-        ]
-        self.functions = _definitions(self.parts, loaded)
+        self.libraries = {path for path in self.roots.keys() - self.serving_files if _is_library(path, loaded.path)}
+        self.functions |= {each.function: each for each in self.definitions if _is_in_force(each, loaded)}
         self._sorted_functions = sorted(self.functions)
         # A legacy server's top level leads to its core's main loop, which is never run.
         roots = set() if loaded.spec.is_legacy else self.serving_files
-        top_level = (part.node for part in self.parts if not part.function and part.path in roots)
+        top_level = (part.node for part in self.fragments if not part.function and part.path in roots)
         starts = [name for node in top_level for name in self._mentioned_in(node)]
-        reached = {None, *self.reachable([*(name for entry in entries for name in functions_of(entry)), *starts])}
-        self.reached = [part for part in self.parts if part.function in reached and part.path not in self.libraries]
-        unreached = (part for part in self.parts if part.function not in reached)
+        reached = {"", *self.reachable([*(name for entry in entries for name in functions_of(entry)), *starts])}
+        self.reached = [part for part in self.fragments if part.function in reached and part.path not in self.libraries]
+        unreached = (part for part in self.fragments if part.function not in reached)
         self.checked = self.reached + [part for part in unreached if part.path in self.serving_files]
 
     @cached_property
     def assigned(self) -> set[str]:
-        return set().union(*(syntax.variables_assigned(part.node) for part in self.parts))
+        return set().union(*(syntax.variables_assigned(part.node) for part in self.fragments))
 
-    def own_functions(self, names: Iterable[str]) -> list[Part]:
+    def own_functions(self, names: Iterable[str]) -> list[Fragment]:
         """These functions and all that they call, less those of libraries."""
-        parts = (Part(*self.functions[name], name) for name in self.reachable(names))
-        return [part for part in parts if part.path not in self.libraries]
+        fragments = (self.functions[name] for name in self.reachable(names))
+        return [part for part in fragments if part.path not in self.libraries]
 
     def _find_callees(self, function: str) -> list[str]:
-        return list(dict.fromkeys(self._mentioned_in(self.functions[function][1])))
+        return list(dict.fromkeys(self._mentioned_in(self.functions[function].node)))
 
     def _mentioned_in(self, root: Node) -> Iterator[str]:
         """Functions are also run by `retry fetch`, `trap 'clean up' EXIT` and `"handle_$kind"`."""
@@ -111,17 +95,10 @@ def functions_of(entry: ToolSpec) -> list[str]:
     return [entry.function, *entry.completers.values()]
 
 
-def _definitions(parts: list[Part], loaded: LoadedScript) -> dict[str, tuple[Path, Node]]:
-    """Of several with one name, the one that bash kept."""
-    found, kept = {}, {}
-    for part in (part for part in parts if part.function):
-        inner = ((name_of(node), node) for node in syntax.find(part.node, "function_definition"))
-        for name, node in ((str(part.function), part.node), *inner):
-            found[name] = part.path, node
-            file, line = loaded.manifest.functions.get(name, (None, 0))
-            if file == part.path and line_of(node) <= line <= node.end_point[0] + 1:
-                kept[name] = part.path, node
-    return found | kept
+def _is_in_force(definition: Fragment, loaded: LoadedScript) -> bool:
+    """Return whether this is the definition of its name that bash ended up with."""
+    file, line = loaded.manifest.functions.get(definition.function, (None, 0))
+    return file == definition.path and line_of(definition.node) <= line <= last_line_of(definition.node)
 
 
 def _is_library(file: Path, script: Path) -> bool:
@@ -143,8 +120,8 @@ _SILENCER = re.compile(r"#\s*mcpsh\s+disable=([\w,-]+)")
 def silenced_rules(loaded: LoadedScript, code: Code) -> set[tuple[str, Location]]:
     """Each rule, with each place where it is silenced."""
     function_ends: dict[object, dict[int, int]] = defaultdict(dict)
-    for path, node in (*code.functions.values(), *(part[:2] for part in code.parts if part.function)):
-        function_ends[path][line_of(node)] = node.end_point[0] + 1
+    for path, node, _ in (*code.functions.values(), *(part for part in code.fragments if part.function)):
+        function_ends[path][line_of(node)] = last_line_of(node)
     return {
         (rule, Location(path, line))
         for path, source in loaded.sources.items()

@@ -16,14 +16,14 @@ from typing import Any
 from tree_sitter import Node
 
 from mcpsh.authoring.check import needs
-from mcpsh.authoring.check.code import Code, Finding, Part
+from mcpsh.authoring.check.code import Code, Finding
 from mcpsh.base.errors import Location
 from mcpsh.calls.loaded import LoadedScript
 from mcpsh.schema import params
 from mcpsh.script import reader, syntax
 from mcpsh.script.scanner import Block
 from mcpsh.script.specs import ScriptSpec, ToolSpec
-from mcpsh.script.syntax import line_of, name_of, text_of
+from mcpsh.script.syntax import Fragment, line_of, name_of, text_of
 from mcpsh.script.tags import KNOWN_TAGS, SERVER_TAGS
 
 _KEY = re.compile(rf"(?<!\S)({'|'.join(params.KEYS)})=\S")
@@ -39,7 +39,7 @@ def check_parameters(entries: list[ToolSpec], blocks: Mapping[str, Block | None]
         yield from _wording(entry, tags)
         if entry.function not in code.functions:
             continue
-        function = Part(*code.functions[entry.function], entry.function)
+        function = code.functions[entry.function]
         flags = {param.name for param in entry.params if param.flag}
         hidden = dict(_hiding_locals(entry, function))
         unused = {param.name for param in entry.params if not reads.includes(entry.function, param.name)}
@@ -63,7 +63,7 @@ class _Reads:
         self._bits = {name: 1 << index for index, name in enumerate(names)}
         self._masks = {}
         for function in reversed(code.reachable(entry.function for entry in entries if entry.params)):
-            body = code.functions[function][1]
+            body = code.functions[function].node
             self._masks[function] = (
                 -1 if body.has_error else sum(self._bits[name] for name in _names_read(body) & names)
             )
@@ -100,7 +100,7 @@ def _names_read(body: Node) -> set[str]:
     return names | {text_of(word) for export in exports for word in export.named_children}
 
 
-def _hiding_locals(entry: ToolSpec, function: Part) -> Iterator[tuple[Finding, str]]:
+def _hiding_locals(entry: ToolSpec, function: Fragment) -> Iterator[tuple[Finding, str]]:
     """`local city=$1`, as in a function that takes its arguments by position, or a bare `local city`."""
     assignments, declared = defaultdict(list), defaultdict(list)
     for node in syntax.find(function.node, "variable_assignment", "declaration_command"):
@@ -113,10 +113,10 @@ def _hiding_locals(entry: ToolSpec, function: Part) -> Iterator[tuple[Finding, s
         hiding = [each for each in assignments[name] if re.match(r'\w+="?\$\{?[1-9]', text_of(each))]
         for node in hiding if assignments[name] else declared[name]:
             fix = f'Remove it: the value is already in "${name}", and $1 is all the arguments as JSON.'
-            yield Finding("misused-param", function.at(node), f"this hides the parameter {name}", fix), name
+            yield Finding("misused-param", function.locate(node), f"this hides the parameter {name}", fix), name
 
 
-def _tests_for_emptiness(entry: ToolSpec, function: Part) -> Iterator[Finding]:
+def _tests_for_emptiness(entry: ToolSpec, function: Fragment) -> Iterator[Finding]:
     booleans = {param.name: param for param in entry.params if param.kind == "boolean" and not param.is_array}
     # Where it may be absent, empty does mean something.
     never_empty = {name for name, param in booleans.items() if param.required or "default" in param.schema}
@@ -155,8 +155,8 @@ def check_declarations(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
 def _redefinitions(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
     """Only those at the top level. In the branches of an `if`, two definitions are meant."""
     served = {entry.function: entry.where for entry in loaded.spec.entries}
-    for path, tree in code.trees.items():
-        for node in (node for node in tree.named_children if node.type == "function_definition"):
+    for path, root in code.roots.items():
+        for node in (node for node in root.named_children if node.type == "function_definition"):
             name, where = syntax.name_of(node), Location(path, syntax.line_of(node))
             if served.get(name, where) != where:
                 yield Finding("defined-twice", where, f"{name} is replaced by the one at {served[name]}", "Rename one.")

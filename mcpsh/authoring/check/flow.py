@@ -46,7 +46,7 @@ class Trace:
         self.outcomes: dict[tuple[object, ...], list[Outcome]] = {}
         self.associative = {
             name_of(child) or text_of(child)
-            for part in code.parts
+            for part in code.fragments
             for declaration in syntax.find(part.node, "declaration_command")
             if "A" in flags_of(declaration) or "n" in flags_of(declaration)
             for child in declaration.named_children
@@ -65,7 +65,7 @@ class FunctionWalk(Brancher):
         self.associative = trace.associative
         self._trace = trace
         self._guards = Guards(self.scope, trace.constants)
-        self._path, self._function = trace.code.functions[function]
+        self._path, self._function, _ = trace.code.functions[function]
         self._stack: tuple[str, ...] = (*caller._stack, function) if caller else (function,)
         self._stdin: Value = caller._stdin if caller else UNKNOWN
         self._output: list[Value] = []
@@ -107,7 +107,7 @@ class FunctionWalk(Brancher):
     def _run(self, node: Node) -> None:
         if not self.scope.is_live and not self._function.has_error:
             return
-        children = [child for child in node.named_children if child.type != "comment"]
+        children = syntax.children_of(node)
         match node.type:
             case "command":
                 self._redirected([], node)

@@ -317,7 +317,7 @@ class Guards(NamedTuple):
             self.scope.rule_out(self.scope.key_of(name), risks)
 
     def proof(self, statement: Node, holds: bool) -> Proof:
-        children = [child for child in statement.named_children if child.type != "comment"]
+        children = syntax.children_of(statement)
         match statement.type:
             case "negated_command":
                 return self.proof(children[0], not holds)

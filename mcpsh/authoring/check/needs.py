@@ -52,7 +52,7 @@ def bound_variables(loaded: LoadedScript, code: Code) -> set[str]:
     names = {"MCP_ARGV", *REQUEST_VARIABLES, *(env.name for env in loaded.spec.env)}
     names.update(param.name for entry in loaded.spec.entries for param in entry.params)
     names.update(words[0] for entry in loaded.spec.entries for words in entry.asks)
-    for part in code.parts:
+    for part in code.fragments:
         for command in syntax.commands(part.node, "mcp_ask", "mcp_request"):
             words = syntax.arguments_of(command)
             names.update(map(text_of, words[:1] if name_of(command) == "mcp_ask" else words[::3]))
@@ -68,7 +68,7 @@ def _unknown_helpers(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
                 known.add(name)
                 meant = text.nearest(name, helpers, 0.8)
                 fix = f"Write {meant}." if meant else f"The helpers are {', '.join(helpers)}."
-                yield Finding("unknown-helper", part.at(command), f"{name} is not a helper", fix)
+                yield Finding("unknown-helper", part.locate(command), f"{name} is not a helper", fix)
 
 
 def _undeclared_programs(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
@@ -88,7 +88,7 @@ def _undeclared_programs(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
                 continue
             known.add(name)
             fix = f"Add `# @requires {name}`."
-            yield Finding("missing-requires", part.at(command), f"the program {name} is not declared", fix)
+            yield Finding("missing-requires", part.locate(command), f"the program {name} is not declared", fix)
 
 
 class _Probes:
@@ -97,7 +97,7 @@ class _Probes:
     def __init__(self, code: Code) -> None:
         self._wrappers = {
             name
-            for name, (_, body) in code.functions.items()
+            for _, body, name in code.functions.values()
             if any(_PROBE.match(text_of(each)) and "$" in text_of(each) for each in syntax.find(body, "command"))
         }
 
@@ -140,7 +140,7 @@ def _undeclared_settings(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
     for part in code.reached:
         for name, node in syntax.variables_read(part.node):
             if name.isupper() and name not in given and not params.is_reserved(name) and not name.startswith("XDG_"):
-                reads[name].append((part.at(node), node))
+                reads[name].append((part.locate(node), node))
     for name, places in reads.items():
         cause = f"the setting {name} is not declared, and desktop clients pass on almost no environment"
         yield Finding("missing-env", places[0][0], cause, _declaring(name, places))
@@ -177,7 +177,7 @@ def check_shellcheck(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
     if not shellcheck:
         return
     assigned = bound_variables(loaded, code) | code.assigned
-    used = {name for part in code.parts for name, _ in variables_read(part.node)}
+    used = {name for part in code.fragments for name, _ in variables_read(part.node)}
     for path, lines in _checked_lines(loaded, code).items():
         done = _run(shellcheck, lines, path.parent, may_hurry=path not in code.serving_files)
         if done.returncode > 1:
@@ -216,8 +216,8 @@ def _checked_lines(loaded: LoadedScript, code: Code) -> dict[Path, list[str]]:
     """The author's files, with the functions that are not checked emptied."""
     files = {path: list(source.lines) for path, source in loaded.sources.items() if path not in code.libraries}
     checked = set(code.checked)
-    for path, node, _ in (part for part in code.parts if part.path in files and part not in checked):
-        first, last = line_of(node), node.end_point[0] + 1
+    for path, node, _ in (part for part in code.fragments if part.path in files and part not in checked):
+        first, last = line_of(node), syntax.last_line_of(node)
         if "\n".join(files[path][first - 1 : last]).strip() == text_of(node):  # it shares no line with other code
             files[path][first - 1 : last] = [":", *[""] * (last - first)]
     return files

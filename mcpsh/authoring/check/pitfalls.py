@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from mcpsh.authoring.check.code import Code, Finding, Part, functions_of
+from mcpsh.authoring.check.code import Code, Finding, functions_of
 from mcpsh.base.errors import Location
 from mcpsh.script import syntax
 from mcpsh.script.specs import ScriptSpec
-from mcpsh.script.syntax import SyntaxTree, name_of, text_of
+from mcpsh.script.syntax import Fragment, SyntaxTree, name_of, text_of
 
 _RESULT_HELPERS = ("mcp_set", "mcp_rows", "mcp_message", "mcp_link", "mcp_attach")
 _SUBSTITUTIONS = ("command_substitution", "process_substitution")
@@ -22,7 +22,7 @@ _FILTERS = {"base64", "cat", "cksum", "cut", "head", "rev", "sed", "sort", "tail
 
 def check_pitfalls(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
     yield from _unparsed(spec, code)
-    commands = (each for part in code.parts for each in syntax.commands(part.node, "set", "shopt"))
+    commands = (each for part in code.fragments for each in syntax.commands(part.node, "set", "shopt"))
     has_pipefail = any(re.search(r"-\w*o +pipefail", text_of(command)) for command in commands)
     for part in code.checked:
         yield from _pids_in_paths(part)
@@ -44,7 +44,7 @@ def _unparsed(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
             yield Finding("unparsed", entry.where, cause, "Define it without eval, or review it yourself.")
 
 
-def _pids_in_paths(part: Part) -> Iterator[Finding]:
+def _pids_in_paths(part: Fragment) -> Iterator[Finding]:
     places = [node for name, node in syntax.variables_read(part.node) if name == "$"]
     # The parser sees no variable in a $$ that ends a word.
     places += (word.children[-1] for word in syntax.find(part.node, "concatenation") if text_of(word).endswith("$$"))
@@ -52,10 +52,10 @@ def _pids_in_paths(part: Part) -> Iterator[Finding]:
         word = next((each for each in syntax.ancestors(node) if each.type in ("string", "concatenation")), None)
         if re.search(r"/\S*\$\{?\$|[._-]\$\{?\$|\$\$\}?[./]\w", text_of(word)):
             cause = "$$ is the same in every call, so concurrent calls would share this file"
-            yield Finding("pid-in-path", part.at(node), cause, 'Put it in "$MCP_CALL_TMPDIR".')
+            yield Finding("pid-in-path", part.locate(node), cause, 'Put it in "$MCP_CALL_TMPDIR".')
 
 
-def _swallowed_failures(helper: Node, part: Part, code: Code, has_pipefail: bool) -> Iterator[Finding]:
+def _swallowed_failures(helper: Node, part: Fragment, code: Code, has_pipefail: bool) -> Iterator[Finding]:
     name, outer = name_of(helper), helper.parent
     words = helper.children
     if outer and outer.type == "redirected_statement":
@@ -67,11 +67,11 @@ def _swallowed_failures(helper: Node, part: Part, code: Code, has_pipefail: bool
             fix = f'First write `value=$(…) || return`, and then give "$value" to {name}.'
             if last[0].type == "pipeline" and not has_pipefail:
                 fix += " A pipeline also needs `set -o pipefail`."
-            yield Finding("swallowed-failure", part.at(substitution), f"{cause}, even under set -e", fix)
+            yield Finding("swallowed-failure", part.locate(substitution), f"{cause}, even under set -e", fix)
     stages = outer.named_children if name == "mcp_rows" and outer and outer.type == "pipeline" else [helper]
     if not has_pipefail and _any_can_fail(stages[: stages.index(helper)], code):
         cause = "if a command before the | fails, mcp_rows still succeeds"
-        yield Finding("swallowed-failure", part.at(helper), cause, "Add `set -o pipefail` to the script.")
+        yield Finding("swallowed-failure", part.locate(helper), cause, "Add `set -o pipefail` to the script.")
 
 
 def _substitutions(node: Node) -> Iterator[Node]:
@@ -84,12 +84,12 @@ def _substitutions(node: Node) -> Iterator[Node]:
 
 def _can_fail(statement: Node, code: Code, is_fed: bool = False, within: tuple[str, ...] = ()) -> bool:
     """No, if it only formats text or deals with its own failure, as in `grep -c x f || true`."""
-    children = [child for child in statement.named_children if child.type != "comment"]
+    children = syntax.children_of(statement)
     match statement.type:
         case "command":
             name, words = name_of(statement), [text_of(word) for word in syntax.arguments_of(statement)]
             if name in code.functions and name not in within:
-                function = code.functions[name][1]
+                function = code.functions[name].node
                 body = function.child_by_field_name("body")
                 returns = any(syntax.commands(function, "return", "exit"))
                 return not body or returns or _can_fail(body, code, is_fed, (*within, name))
@@ -165,8 +165,8 @@ def check_messages(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
                 )
 
 
-def hidden_failures(spec: ScriptSpec, program: SyntaxTree) -> Iterator[Finding]:
-    for path, body in filter(None, (program.functions.get(entry.function) for entry in spec.entries)):
+def hidden_failures(spec: ScriptSpec, tree: SyntaxTree) -> Iterator[Finding]:
+    for path, body, _ in filter(None, (tree.functions.get(entry.function) for entry in spec.entries)):
         for ending in syntax.commands(body, "return", "exit"):
             printed = _printed_before(ending)
             if _status(ending) in ("0", "") and any(_SOUNDS_LIKE_FAILURE.search(text_of(word)) for word in printed):

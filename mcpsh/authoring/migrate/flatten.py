@@ -47,41 +47,37 @@ class _Edit(NamedTuple):
     replacement: str
 
 
-def core_files(program: SyntaxTree) -> set[Path]:
+def core_files(tree: SyntaxTree) -> set[Path]:
     """The files that only implement the old SDK."""
     cores = set()
-    for path, tree in list(program.trees.items())[1:]:
-        defined = [name_of(function) for function in syntax.find(tree, "function_definition")]
+    for path in list(tree.roots)[1:]:
+        defined = tree.names_defined_in(path)
         if any(name in MAIN_LOOPS for name in defined) and not any(name.startswith("tool_") for name in defined):
             cores.add(path)
     return cores
 
 
 def included_by(command: Node, file: Path, manifest: Manifest) -> list[Path]:
-    lines = range(line_of(command), command.end_point[0] + 2)
+    lines = range(line_of(command), syntax.last_line_of(command) + 1)
     return [each.file for each in manifest.inclusions if each.at.file == file and each.at.line in lines]
 
 
-def must_inline(file: Path, manifest: Manifest, program: SyntaxTree, within: frozenset[Path] = frozenset()) -> bool:
+def must_inline(file: Path, manifest: Manifest, tree: SyntaxTree, within: frozenset[Path] = frozenset()) -> bool:
     """A plain library stays where it is. Tags have to go above tools, and originals are never changed."""
-    if file not in program.trees or file in within:
+    if file not in tree.roots or file in within:
         return False
-    tree = program.trees[file]
+    root = tree.roots[file]
     return (
-        any(_is_served_or_loop(name_of(function)) for function in syntax.find(tree, "function_definition"))
+        any(name in MAIN_LOOPS or name.startswith("tool_") for name in tree.names_defined_in(file))
         or any(name.startswith("tool_") and where.file == file for name, where in manifest.functions.items())
-        or any(syntax.commands(tree, *MAIN_LOOPS))
-        or legacy.TOOLS_VARIABLE in syntax.variables_assigned(tree)
+        or any(syntax.commands(root, *MAIN_LOOPS))
+        or legacy.TOOLS_VARIABLE in syntax.variables_assigned(root)
         or any(
-            must_inline(each.file, manifest, program, within | {file})
+            must_inline(each.file, manifest, tree, within | {file})
             for each in manifest.inclusions
             if each.at.file == file
         )
     )
-
-
-def _is_served_or_loop(function: str) -> bool:
-    return function in MAIN_LOOPS or function.startswith("tool_")
 
 
 def is_always_so(condition: Node) -> bool:
@@ -107,27 +103,26 @@ def is_include_guard(jump: Node) -> bool:
     return bool(after and is_set_next and read and read <= syntax.variables_assigned(after))
 
 
-def top_level_returns(tree: Node) -> list[Node]:
-    jumps = (jump for statement in tree.named_children for jump in functions.jumps(statement, lambda _: False))
+def top_level_returns(root: Node) -> list[Node]:
+    jumps = (jump for statement in root.named_children for jump in functions.jumps(statement, lambda _: False))
     return [jump for jump in jumps if name_of(jump) == "return" and not is_include_guard(jump)]
 
 
 def _always_runs(loop: Node) -> bool:
-    is_in_function = any(each.type == "function_definition" for each in syntax.ancestors(loop))
-    return not is_in_function and all(map(is_always_so, functions.enclosing(loop)))
+    return not syntax.enclosing_function(loop) and all(map(is_always_so, functions.enclosing(loop)))
 
 
 class Flattener:
-    def __init__(self, loaded: LoadedScript, program: SyntaxTree, folder: Path, notes: list[Diagnostic]) -> None:
+    def __init__(self, loaded: LoadedScript, tree: SyntaxTree, folder: Path, notes: list[Diagnostic]) -> None:
         self._manifest = loaded.manifest
         self._sources = loaded.sources
-        self._program = program
+        self._tree = tree
         self._folder = folder  # where the new script will be
         self._notes = notes
         self._entry = loaded.spec.files[0]
-        self._cores = core_files(program)
+        self._cores = core_files(tree)
         self._done: set[Path] = set()
-        loops = [each for tree in program.trees.values() for each in syntax.commands(tree, legacy.MAIN_LOOP)]
+        loops = [each for root in tree.roots.values() for each in syntax.commands(root, legacy.MAIN_LOOP)]
         self._may_not_start = not all(map(_always_runs, loops))
 
     def flatten(self) -> list[Statement]:
@@ -148,7 +143,7 @@ class Flattener:
         content = "\n".join(self._sources[file].lines).encode()
         edits, inlined = self._edits(file)
         position = 0
-        for start, end, line in _spans(self._program.trees[file], content):
+        for start, end, line in _spans(self._tree.roots[file], content):
             comments = re.sub(r"\A#!.*\n", "", content[position:start].decode())
             position = end + 1
             for node, included in inlined:
@@ -161,25 +156,25 @@ class Flattener:
                 yield Statement(comments, code, Location(file, line), file in self._cores)
 
     def _edits(self, file: Path) -> tuple[list[_Edit], list[tuple[Node, Path]]]:
-        tree = self._program.trees[file]
+        root = self._tree.roots[file]
         edits, inlined = [], []
-        for command in syntax.commands(tree, "source", "."):
+        for command in syntax.commands(root, "source", "."):
             files = included_by(command, file, self._manifest)
-            if any(must_inline(each, self._manifest, self._program) for each in files):
+            if any(must_inline(each, self._manifest, self._tree) for each in files):
                 edits.append(_Edit(command, "true"))
-                inlined += [(command, each) for each in files if each in self._program.trees]
-        loops = list(syntax.commands(tree, *MAIN_LOOPS))
+                inlined += [(command, each) for each in files if each in self._tree.roots]
+        loops = list(syntax.commands(root, *MAIN_LOOPS))
         edits += map(self._start, loops)
-        edits += self._tests_for_the_core(tree)
+        edits += self._tests_for_the_core(root)
         # In the port it would skip what other files add, their checks included.
-        edits += [_Edit(jump, "exit 1") for jump in top_level_returns(tree)]
+        edits += [_Edit(jump, "exit 1") for jump in top_level_returns(root)]
         edits += self._shutdown_code(file, [command for command in loops if name_of(command) == legacy.MAIN_LOOP])
-        for assignment in syntax.find(tree, "variable_assignment"):
+        for assignment in syntax.find(root, "variable_assignment"):
             if name_of(assignment) == legacy.TOOLS_VARIABLE:  # it would mark the new script as legacy
                 parent = assignment.parent
                 is_alone = parent and parent.type == "declaration_command" and parent.named_children[-1] == assignment
                 edits.append(_Edit(parent if parent and is_alone else assignment, "true"))
-        for test in syntax.find(tree, "test_command"):
+        for test in syntax.find(root, "test_command"):
             if guard := _MAIN_GUARD.fullmatch(text_of(test)):
                 edits.append(_Edit(test, "true" if (guard["test"] != "!=") == (file == self._entry) else "false"))
         return edits + list(self._moved_paths(file)), inlined
@@ -195,14 +190,14 @@ class Flattener:
         code = f"{{ {'; '.join(steps)}; }}" if len(steps) > 1 else "".join(steps) or "true"
         return _Edit(forks[-1] if is_alone else loop, code)
 
-    def _tests_for_the_core(self, tree: Node) -> Iterator[_Edit]:
+    def _tests_for_the_core(self, root: Node) -> Iterator[_Edit]:
         """The port has no core, and needs none."""
         of_core = {name for name, where in self._manifest.functions.items() if where.file in self._cores}
-        of_core |= {*MAIN_LOOPS, *self._program.reachable(MAIN_LOOPS)}
+        of_core |= {*MAIN_LOOPS, *self._tree.reachable(MAIN_LOOPS)}
         of_core = {
             name for name in of_core if name in MAIN_LOOPS or re.match("handle_|process_|create_|run_mcp", name)
         } | (of_core & {"log", "read_json_file"})
-        for node in syntax.find(tree, "command", "declaration_command", "for_statement", "array"):
+        for node in syntax.find(root, "command", "declaration_command", "for_statement", "array"):
             words = [each for each in node.named_children if text_of(each).strip("\"'") in of_core]
             if node.type in ("for_statement", "array"):
                 if any(text_of(each).strip("\"'") in MAIN_LOOPS for each in words):
@@ -210,7 +205,7 @@ class Flattener:
             elif words and _PROBE.match(text_of(node)) and not text_of(_statement_of(node)).startswith("eval"):
                 is_plain = not functions.is_forked(node) and node.named_child_count <= 3 - (node.type != "command")
                 yield from [_Edit(node, "true")] if is_plain else (_Edit(word, "mcp_log") for word in words)
-        for test in syntax.find(tree, "test_command"):
+        for test in syntax.find(root, "test_command"):
             if found := _FILE_TEST.fullmatch(text_of(test)):
                 path = re.sub(r'\$\{?(\w+)\}?|"', lambda each: self._manifest.variables.get(each[1], ""), found["file"])
                 if Path(path).name in (core.name for core in self._cores):
@@ -220,8 +215,8 @@ class Flattener:
         """What followed the main loop ran at shutdown. Now it would run while loading."""
         takeover, starts = self._manifest.takeover, loops[-1:]
         if takeover and file == self._entry:
-            on_its_line = (c for c in syntax.find(self._program.trees[file], "command") if line_of(c) == takeover.line)
-            starts += [command for command in on_its_line if _leads_to_loop(command, self._program)][:1]
+            on_its_line = (c for c in syntax.find(self._tree.roots[file], "command") if line_of(c) == takeover.line)
+            starts += [command for command in on_its_line if _leads_to_loop(command, self._tree)][:1]
         for start in starts:
             for later in _what_follows(start):
                 yield _Edit(later, "")
@@ -234,7 +229,7 @@ class Flattener:
                     )
 
     def _moved_paths(self, file: Path) -> Iterator[_Edit]:
-        for node in syntax.find(self._program.trees[file], "expansion", "simple_expansion"):
+        for node in syntax.find(self._tree.roots[file], "expansion", "simple_expansion"):
             found = _OWN_PATH.fullmatch(text_of(node))
             if not found:
                 continue
@@ -260,8 +255,8 @@ def _statement_of(node: Node) -> Node:
     return next((child for child, parent in functions.climb(node) if parent.type in _BLOCKS), node)
 
 
-def _leads_to_loop(command: Node, program: SyntaxTree) -> bool:
-    bodies = (program.functions[name][1] for name in program.reachable([name_of(command)]))
+def _leads_to_loop(command: Node, tree: SyntaxTree) -> bool:
+    bodies = (tree.functions[name].node for name in tree.reachable([name_of(command)]))
     return name_of(command) in ("source", ".") or any(any(syntax.commands(body, legacy.MAIN_LOOP)) for body in bodies)
 
 
@@ -276,10 +271,10 @@ def _what_follows(command: Node) -> Iterator[Node]:
             yield from (each for each in later if each.type not in ("comment", "elif_clause", "else_clause"))
 
 
-def _spans(tree: Node, content: bytes) -> list[tuple[int, int, int]]:
+def _spans(root: Node, content: bytes) -> list[tuple[int, int, int]]:
     """Top-level statements as whole lines: first byte, end, and line number. Those that share a line are one."""
     spans: list[tuple[int, int, int]] = []
-    for node in tree.named_children:
+    for node in root.named_children:
         start = content.rfind(b"\n", 0, node.start_byte) + 1
         end = (content + b"\n").index(b"\n", node.end_byte - 1)
         if spans and start <= spans[-1][1]:
@@ -299,14 +294,14 @@ def _apply(edits: list[_Edit], content: bytes, start: int, end: int) -> str:
 
 
 def _has_no_effect(code: str) -> bool:
-    tree = syntax.parse(code)
-    if any(syntax.find(tree, "function_definition", "variable_assignment", "declaration_command")):
+    root = syntax.parse(code)
+    if any(syntax.find(root, "function_definition", "variable_assignment", "declaration_command")):
         return False
-    if any(syntax.commands(tree, "exit", "return")) and any(
-        syntax.find(tree, "test_command", "case_statement", "variable_name")
+    if any(syntax.commands(root, "exit", "return")) and any(
+        syntax.find(root, "test_command", "case_statement", "variable_name")
     ):
         return False  # it may still refuse to start
-    return not tree.has_error and all(name_of(command) in _NO_EFFECT for command in syntax.find(tree, "command"))
+    return not root.has_error and all(name_of(command) in _NO_EFFECT for command in syntax.find(root, "command"))
 
 
 class _Names(NamedTuple):
@@ -317,26 +312,25 @@ class _Names(NamedTuple):
 
 
 def names_used(code: str) -> set[str]:
-    tree = syntax.parse(code)
-    uses = {name for name, _ in syntax.called(tree)} | {f"${name}" for name, _ in syntax.variables_read(tree)}
-    for command in syntax.commands(tree, "trap", "eval", "let"):  # these take code as text
+    root = syntax.parse(code)
+    uses = {name for name, _ in syntax.called(root)} | {f"${name}" for name, _ in syntax.variables_read(root)}
+    for command in syntax.commands(root, "trap", "eval", "let"):  # these take code as text
         uses.update(re.findall(r"\$?\w+", text_of(command).replace("${", "$")))
-    if tree.has_error:
+    if root.has_error:
         uses.update(sign + word for word in re.findall(r"\w+", code) for sign in ("", "$"))
-    for command in syntax.commands(tree, "mcp_hook_ask"):
+    for command in syntax.commands(root, "mcp_hook_ask"):
         uses.update(map(text_of, syntax.arguments_of(command)))
     for sum_ in re.findall(r"\(\(.*?\)\)", code):
         uses.update(f"${word}" for word in re.findall(r"\w+", sum_))
-    for declaration in syntax.find(tree, "declaration_command"):
+    for declaration in syntax.find(root, "declaration_command"):
         if re.match(r"export|\w+ -\w*[fx]", text_of(declaration)):  # child programs may use it
             uses.update(sign + word for word in text_of(declaration).split() for sign in ("", "$"))
     return uses
 
 
 def _names(statement: Statement) -> _Names:
-    nodes = [node for node in syntax.parse(statement.code).named_children if node.type != "comment"]
     defines = set()
-    for node in nodes:
+    for node in syntax.children_of(syntax.parse(statement.code)):
         if node.type == "function_definition":
             defines.add(name_of(node))
         elif node.type in ("variable_assignment", "declaration_command") and not text_of(node).startswith("export"):
@@ -347,13 +341,13 @@ def _names(statement: Statement) -> _Names:
 
 
 def without_unused(
-    statements: list[Statement], loaded: LoadedScript, program: SyntaxTree, notes: list[Diagnostic]
+    statements: list[Statement], loaded: LoadedScript, tree: SyntaxTree, notes: list[Diagnostic]
 ) -> list[Statement]:
     names = [_names(statement) for statement in statements]
-    machinery = {name for name in program.reachable(MAIN_LOOPS) if not name.startswith("tool_")}
+    machinery = {name for name in tree.reachable(MAIN_LOOPS) if not name.startswith("tool_")}
     # A variable that nothing ever read may be there for a reason that we cannot see, so it stays.
     machinery |= {
-        f"${name}" for tree in program.trees.values() for name, _ in syntax.variables_read(tree) if name.isupper()
+        f"${name}" for root in tree.roots.values() for name, _ in syntax.variables_read(root) if name.isupper()
     }
     machinery -= {f"${name}" for name in loaded.environment} | {"$IFS"}
     machinery.add(f"${legacy.CONFIG_VARIABLE}")

@@ -12,7 +12,7 @@ from mcpsh.calls.loaded import LoadedScript
 from mcpsh.script import legacy, syntax
 from mcpsh.script.legacy import functions, translating
 from mcpsh.script.legacy.functions import Functions
-from mcpsh.script.syntax import SyntaxTree, line_of, name_of, text_of
+from mcpsh.script.syntax import SyntaxTree, enclosing_function, line_of, name_of, text_of
 
 _BY_HAND = "Serve the original as it is, or take that out, migrate, and put it back in the port."
 _FINDS_A_PATH = {"cd", "pwd", "dirname", "basename", "realpath", "readlink", "echo", "printf"}
@@ -24,16 +24,15 @@ _DEFINES = re.compile(
 _WRITERS = ("cp", "mv", "ln", "tee", "install", "sponge")
 
 
-def unparsed(loaded: LoadedScript, program: SyntaxTree) -> Iterator[tuple[Diagnostic, bool]]:
+def unparsed(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[tuple[Diagnostic, bool]]:
     """Each place that the parser cannot read, and whether it still found every function around it."""
-    for path, tree in program.trees.items():
-        if not tree.has_error:
+    for path, root in tree.roots.items():
+        if not root.has_error:
             continue
-        found = {name_of(node): node for node in syntax.find(tree, "function_definition")}
         real = {name for name, where in loaded.manifest.functions.items() if where.file == path}
-        faults = list(_faults(tree))
-        holders = [each for each in tree.named_children if each.has_error]
-        is_contained = real <= found.keys() and all(
+        faults = list(_faults(root))
+        holders = [each for each in root.named_children if each.has_error]
+        is_contained = real <= tree.names_defined_in(path) and all(
             each.type == "function_definition" and len(list(syntax.find(each, "function_definition"))) == 1
             for each in holders
         )
@@ -48,17 +47,17 @@ def _faults(node: Node) -> Iterator[Node]:
     yield from inner or [node]
 
 
-def obstacles(loaded: LoadedScript, program: SyntaxTree) -> Iterator[Diagnostic]:
+def obstacles(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
     tools_file = translating.tool_list(loaded.spec.files[0], loaded.manifest)
-    choices = [*_ListChoice(loaded, program).switches(), *_rewrites(program, tools_file)]
+    choices = [*_ListChoice(loaded, tree).switches(), *_rewrites(tree, tools_file)]
     for where, how in choices[:1]:
         yield Diagnostic(where, f"the tool list is chosen at run time, {how}, and a port has only one", _BY_HAND)
     if not loaded.spec.tools and not choices:
         yield Diagnostic(Location(tools_file), "the tool list is empty, so there is nothing to port", "List a tool.")
-    yield from _optional_handlers(loaded, program)
-    for path, tree in program.trees.items():
-        yield from _optional_tools(loaded, program, path, tree)
-        yield from _locals_of_the_start(program, path, tree)
+    yield from _optional_handlers(loaded, tree)
+    for path, root in tree.roots.items():
+        yield from _optional_tools(loaded, tree, path, root)
+        yield from _locals_of_the_start(tree, path, root)
 
 
 def _conditions(node: Node) -> list[Node]:
@@ -66,30 +65,26 @@ def _conditions(node: Node) -> list[Node]:
     found = list(functions.enclosing(node))
     for statement in functions.earlier(node):
         for jump in functions.jumps(statement, lambda _: False):
-            if name_of(jump) in ("continue", "break", "return") and _function_of(jump) == _function_of(node):
+            if name_of(jump) in ("continue", "break", "return") and enclosing_function(jump) == enclosing_function(
+                node
+            ):
                 found += [] if flatten.is_include_guard(jump) else functions.enclosing(jump, statement)
     return [each for each in found if not flatten.is_always_so(each)]
-
-
-def _function_of(node: Node) -> Node | None:
-    return next((each for each in syntax.ancestors(node) if each.type == "function_definition"), None)
 
 
 class _ListChoice:
     """Follows the variable that names the tool list back to all that goes into it."""
 
-    def __init__(self, loaded: LoadedScript, program: SyntaxTree) -> None:
+    def __init__(self, loaded: LoadedScript, tree: SyntaxTree) -> None:
         self._loaded = loaded
-        self._program = program
-        self._assignments = [
-            (path, *each) for path, tree in program.trees.items() for each in functions.assignments(tree)
-        ]
+        self._tree = tree
+        self._assignments = [(path, *each) for path, root in tree.roots.items() for each in functions.assignments(root)]
         self._followed = {legacy.TOOLS_VARIABLE}
 
     def switches(self, name: str = legacy.TOOLS_VARIABLE) -> Iterator[tuple[Location, str]]:
         is_the_list = name == legacy.TOOLS_VARIABLE
         for path, _, node in (each for each in self._assignments if each[1] == name):
-            where, function = Location(path, line_of(node)), _function_of(node)
+            where, function = Location(path, line_of(node)), enclosing_function(node)
             # The parser takes the end of `x=$a/$b.c` for a command.
             read = functions.variables_in(node) + re.findall(r"\$\{?(\w+)", _rest_of_word(node))
             if not is_the_list and function and name in functions.locals_of(function):
@@ -98,11 +93,11 @@ class _ListChoice:
                 continue  # as when it follows symbolic links to the script
             if not all(name in text_of(each) and "-z" in text_of(each) and is_the_list for each in _conditions(node)):
                 yield where, "under a condition"
-            if function and _is_called_conditionally(name_of(function), self._program):
+            if function and _is_called_conditionally(name_of(function), self._tree):
                 yield where, f"by {name_of(function)}"
-            for program, _ in syntax.called(node):
-                if program not in _FINDS_A_PATH:
-                    yield where, f"by {program}"
+            for command, _ in syntax.called(node):
+                if command not in _FINDS_A_PATH:
+                    yield where, f"by {command}"
             for other in read:
                 is_assigned = any(
                     each[1] == other and other not in functions.variables_in(each[2]) for each in self._assignments
@@ -123,33 +118,33 @@ def _rest_of_word(node: Node) -> str:
     return re.split(r"[\s;&|]", code, maxsplit=1)[0]
 
 
-def _is_called_conditionally(function: str, program: SyntaxTree, within: tuple[str, ...] = ()) -> bool:
-    calls = [command for tree in program.trees.values() for command in syntax.commands(tree, function)]
-    callers = {name_of(each) for each in map(_function_of, calls) if each} - {function, *within}
+def _is_called_conditionally(function: str, tree: SyntaxTree, within: tuple[str, ...] = ()) -> bool:
+    calls = [command for root in tree.roots.values() for command in syntax.commands(root, function)]
+    callers = {name_of(each) for each in map(enclosing_function, calls) if each} - {function, *within}
     return (
         not calls
         or any(map(_conditions, calls))
-        or any(_is_called_conditionally(caller, program, (*within, function)) for caller in callers)
+        or any(_is_called_conditionally(caller, tree, (*within, function)) for caller in callers)
     )
 
 
-def _rewrites(program: SyntaxTree, tools_file: Path) -> Iterator[tuple[Location, str]]:
+def _rewrites(tree: SyntaxTree, tools_file: Path) -> Iterator[tuple[Location, str]]:
     names = re.compile(rf"{legacy.TOOLS_VARIABLE}|(?<![\w.-]){re.escape(tools_file.name)}")
-    for path, tree in program.trees.items():
+    for path, root in tree.roots.items():
         aliases = {
             name
-            for name, node in functions.assignments(tree)
+            for name, node in functions.assignments(root)
             if names.search(text_of(node)) and "$(" not in text_of(node).replace("$(dirname", "")
         }
         targets = [
             each.named_children[-1]
-            for each in syntax.find(tree, "file_redirect")
+            for each in syntax.find(root, "file_redirect")
             if re.match(r"1?>[^&]", text_of(each))
         ]
-        targets += [word for each in syntax.commands(tree, *_WRITERS) for word in syntax.arguments_of(each)[-1:]]
+        targets += [word for each in syntax.commands(root, *_WRITERS) for word in syntax.arguments_of(each)[-1:]]
         targets += [
             word
-            for each in syntax.commands(tree, "sed")
+            for each in syntax.commands(root, "sed")
             if " -i" in text_of(each)
             for word in syntax.arguments_of(each)
         ]
@@ -158,29 +153,27 @@ def _rewrites(program: SyntaxTree, tools_file: Path) -> Iterator[tuple[Location,
                 yield Location(path, line_of(target)), "by writing the file"
 
 
-def _optional_handlers(loaded: LoadedScript, program: SyntaxTree) -> Iterator[Diagnostic]:
+def _optional_handlers(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
     """An override that is not in force today was never searched for gates."""
     functions = Functions(loaded.sources, loaded.manifest)
     handlers = {each.name for each in functions.reachable(legacy.MAIN_LOOP)} - {"log"}
     hooks = {hook.function for hook in translating.read_core(loaded.sources, loaded.manifest).hooks.before}
     kept = {each.name for hook in hooks for each in functions.reachable(hook)}
-    for path, tree in program.trees.items():
-        for node in syntax.find(tree, "function_definition"):
-            name = name_of(node)
-            if name in handlers - kept and node.parent != tree and functions.replaced(name):
-                cause = f"{name} is replaced only under a condition, and a port has no such handler"
-                yield Diagnostic(Location(path, line_of(node)), cause, _BY_HAND)
+    for path, node, name in tree.definitions:
+        if name in handlers - kept and node.parent != tree.roots[path] and functions.replaced(name):
+            cause = f"{name} is replaced only under a condition, and a port has no such handler"
+            yield Diagnostic(Location(path, line_of(node)), cause, _BY_HAND)
 
 
-def _optional_tools(loaded: LoadedScript, program: SyntaxTree, path: Path, tree: Node) -> Iterator[Diagnostic]:
+def _optional_tools(loaded: LoadedScript, tree: SyntaxTree, path: Path, root: Node) -> Iterator[Diagnostic]:
     """Files with tools are joined into the port, where they can no longer be left out."""
-    for command in syntax.commands(tree, "source", "."):
+    for command in syntax.commands(root, "source", "."):
         files = flatten.included_by(command, path, loaded.manifest)
-        function = _function_of(command)
+        function = enclosing_function(command)
         conditions = [each for each in _conditions(command) if not _asks_for_the_file(each, command)]
         if files:
-            is_optional = conditions or (function and _is_called_conditionally(name_of(function), program))
-            matters = is_optional and any(flatten.must_inline(file, loaded.manifest, program) for file in files)
+            is_optional = conditions or (function and _is_called_conditionally(name_of(function), tree))
+            matters = is_optional and any(flatten.must_inline(file, loaded.manifest, tree) for file in files)
         else:  # not today
             name = re.search(r"[\w.-]+(?=[\"']?$)", "".join(map(text_of, syntax.arguments_of(command)[:1])))
             near = (
@@ -189,13 +182,13 @@ def _optional_tools(loaded: LoadedScript, program: SyntaxTree, path: Path, tree:
                 else []
             )
             matters = any(
-                file.is_file() and file not in program.trees and _DEFINES.search(file.read_bytes()) for file in near
+                file.is_file() and file not in tree.roots and _DEFINES.search(file.read_bytes()) for file in near
             )
         if matters:
             cause = "whether this file is sourced is decided at run time, and a port would decide it for good"
             yield Diagnostic(Location(path, line_of(command)), cause, _BY_HAND)
-    if path != loaded.spec.files[0] and flatten.must_inline(path, loaded.manifest, program):
-        for jump in flatten.top_level_returns(tree):
+    if path != loaded.spec.files[0] and flatten.must_inline(path, loaded.manifest, tree):
+        for jump in flatten.top_level_returns(root):
             if re.fullmatch(r"return(?: 0)?", text_of(jump)) and not all(
                 map(flatten.is_always_so, functions.enclosing(jump))
             ):
@@ -210,10 +203,10 @@ def _asks_for_the_file(condition: Node, command: Node) -> bool:
     )
 
 
-def _locals_of_the_start(program: SyntaxTree, path: Path, tree: Node) -> Iterator[Diagnostic]:
+def _locals_of_the_start(tree: SyntaxTree, path: Path, root: Node) -> Iterator[Diagnostic]:
     """Tools ran inside the function that started the main loop, and saw its local variables."""
-    for function in filter(None, map(_function_of, syntax.commands(tree, legacy.MAIN_LOOP))):
-        others = [node for _, node in program.functions.values() if node != function]
+    for function in filter(None, map(enclosing_function, syntax.commands(root, legacy.MAIN_LOOP))):
+        others = [node for _, node, _ in tree.functions.values() if node != function]
         for name in sorted(functions.locals_of(function)):
             if any(
                 name in functions.variables_in(each) and name not in syntax.variables_assigned(each) for each in others

@@ -39,7 +39,7 @@ _DEFAULT_HINTS = {"readOnlyHint": False, "idempotentHint": False, "destructiveHi
 
 
 def tagged_script(
-    statements: list[Statement], loaded: LoadedScript, program: SyntaxTree, hooks: Hooks, notes: list[Diagnostic]
+    statements: list[Statement], loaded: LoadedScript, tree: SyntaxTree, hooks: Hooks, notes: list[Diagnostic]
 ) -> str:
     spec = loaded.spec
     body = "".join(f"{each.comments}{each.code}\n" for each in _in_listed_order(statements, spec))
@@ -47,10 +47,10 @@ def tagged_script(
         body = _with_hook_calls(body, spec)
     lines = (_refusal_of_other_lists(loaded, body) + body.lstrip("\n")).split("\n")
     listed = {tool.function: tool for tool in spec.tools.values()}
-    functions = syntax.find(syntax.parse("\n".join(lines)), "function_definition")
-    for node in reversed([each for each in functions if syntax.name_of(each).startswith("tool_")]):
-        tool = listed.get(syntax.name_of(node))
-        block = _block(tool, loaded, program, hooks, notes) if tool else ["@private"]
+    definitions = SyntaxTree.of_text("\n".join(lines)).definitions
+    for _, node, name in reversed([each for each in definitions if each.function.startswith("tool_")]):
+        tool = listed.get(name)
+        block = _block(tool, loaded, tree, hooks, notes) if tool else ["@private"]
         row, column = node.start_point
         before, line = lines[row].encode()[:column].decode(), lines[row].encode()[column:].decode()
         indent = "" if before.strip() else before
@@ -65,8 +65,8 @@ def _with_hook_calls(body: str, spec: ScriptSpec) -> str:
     """Each tool starts by running the hooks."""
     code, pending = body.encode(), {tool.function: tool for tool in spec.tools.values()}
     listed = set(pending)
-    for node in reversed(list(syntax.find(syntax.parse(body), "function_definition"))):
-        name, block = syntax.name_of(node), node.child_by_field_name("body")
+    for _, node, name in reversed(SyntaxTree.of_text(body).definitions):
+        block = node.child_by_field_name("body")
         if name in listed and block and block.type in ("compound_statement", "subshell"):
             start = block.start_byte + 1
             indent = re.match(rb"[ \t]*\n+([ \t]*)", code[start:])
@@ -124,9 +124,7 @@ def _header(loaded: LoadedScript, body: str) -> Iterator[str]:
     yield f"@stderr {defaults.stderr}"
 
 
-def _block(
-    tool: ToolSpec, loaded: LoadedScript, program: SyntaxTree, hooks: Hooks, notes: list[Diagnostic]
-) -> list[str]:
+def _block(tool: ToolSpec, loaded: LoadedScript, tree: SyntaxTree, hooks: Hooks, notes: list[Diagnostic]) -> list[str]:
     lines = tool.description.strip().splitlines()
     read_back = SourceFile(Path(), "\n".join(f"# {line}" for line in lines)).blocks
     if lines and read_back[0].description != tool.description.strip():
@@ -135,7 +133,7 @@ def _block(
         lines.append(f"@title {_flat(tool.title)}")
     try:
         for function in (tool.function, *(hook.function for hook in hooks.before)):
-            _check_names_are_free(tool, function, program)
+            _check_names_are_free(tool, function, tree)
         if hooks.before and '"default"' in jsontext.compact(tool.input.written):
             raise ParseError("a hook would see defaults that the client did not send", "")
         lines += _param_tags(tool, loaded, notes)
@@ -154,9 +152,9 @@ def _block(
     return lines or [f"@input-schema {jsontext.compact(tool.input.written)}"]
 
 
-def _check_names_are_free(tool: ToolSpec, function: str, program: SyntaxTree) -> None:
+def _check_names_are_free(tool: ToolSpec, function: str, tree: SyntaxTree) -> None:
     """Raises Mistake if binding a parameter would fill a variable that the code counts on being empty."""
-    functions = [program.functions[name][1] for name in program.reachable([function])]
+    functions = [tree.functions[name].node for name in tree.reachable([function])]
     for name in tool.input.written.get("properties", {}):
         readers = (each for each in functions if f"${name}" in names_used(syntax.text_of(each)))
         if any(not (_starts_afresh(name, each) or _starts_afresh(name, functions[0])) for each in readers):
