@@ -131,7 +131,7 @@ def _findings(config: Config, redactor: Redactor) -> list[Finding]:
         findings += [Finding("load", *diagnostic) for diagnostic in clash.diagnostics]
     for loaded in scripts:
         show_sandbox(loaded)
-        findings += check.run(loaded, name)
+        findings += check.check_script(loaded, name)
     return list(dict.fromkeys(findings))
 
 

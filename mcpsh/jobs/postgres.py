@@ -1,6 +1,6 @@
-"""The store of several machines. procrastinate's queue only wakes a worker: the job's record says what may run.
+"""Stores jobs in Postgres, for workers on several machines.
 
-On several machines, workers take jobs from Postgres. A worker's proof of life is its reports.
+procrastinate's queue only wakes a worker: the job's record says what may run. Heartbeats show that a worker is alive.
 """
 
 import hashlib
@@ -31,12 +31,22 @@ from mcpsh.script.syntax import SyntaxTree, text_of
 TASK = "mcpsh.run"
 
 _WRITERS_LOCK = 0x6D63707368  # "mcpsh"
-_USUAL = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
+_CONNECTION_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 30_000,
+}
 # A process that is frozen in a transaction must not hold up the others for long.
-_SESSION = "SET idle_in_transaction_session_timeout = '5s'; SET statement_timeout = '20s'"
+_SESSION_TIMEOUTS = "SET idle_in_transaction_session_timeout = '5s'; SET statement_timeout = '20s'"
+
+SILENT_SECONDS = 30.0  # without a heartbeat for this long, a worker counts as dead
+_RECONNECT_SECONDS = 10.0  # the time that a worker gets for a heartbeat after an outage
 
 
 class Postgres(Database):
+    """A connection that reconnects when needed, and creates or migrates the tables when it does."""
+
     _connection: psycopg.Connection[Any] | None
 
     def __init__(self, url: str) -> None:
@@ -45,11 +55,13 @@ class Postgres(Database):
             given = conninfo_to_dict(url)
         except psycopg.Error:  # its message may repeat the password
             raise StoreError("URL", "it cannot be read", "Write postgresql://USER@HOST:PORT/DATABASE.") from None
-        self.conninfo = make_conninfo(url, **{key: value for key, value in _USUAL.items() if key not in given})
+        self.conninfo = make_conninfo(
+            url, **{key: value for key, value in _CONNECTION_DEFAULTS.items() if key not in given}
+        )
         self.place = f"postgresql://{given.get('host', '')}:{given.get('port', 5432)}/{given.get('dbname', '')}"
-        self._queue = procrastinate.App(connector=procrastinate.SyncPsycopgConnector())  # which uses our connection
+        self._queue = procrastinate.App(connector=procrastinate.SyncPsycopgConnector())  # it uses our connection
         self._has_failed = False
-        self._came_back_at = -math.inf
+        self._reconnected_at = -math.inf
 
     def now(self, run: Run) -> float:
         return float(run("SELECT extract(epoch FROM clock_timestamp())")[0][0])
@@ -57,32 +69,34 @@ class Postgres(Database):
     def uptime(self, run: Run) -> float:
         return float(run("SELECT extract(epoch FROM clock_timestamp() - pg_postmaster_start_time())")[0][0])
 
-    def seconds_since_an_outage(self) -> float:
-        """One that this process has seen. A failover, or a broken network, does not show in the uptime."""
-        return time.monotonic() - self._came_back_at
+    def seconds_since_outage(self) -> float:
+        """Return the time since this process reconnected. The uptime hides a failover or a broken network."""
+        return time.monotonic() - self._reconnected_at
 
     @contextmanager
     def transaction(self, writes: bool) -> Iterator[Run]:
         with self._lock:
-            kind = StoreError
+            error_type = StoreError
             try:
                 with self._connected().transaction():
                     if writes:
                         self._run("SELECT pg_advisory_xact_lock(?)", _WRITERS_LOCK)
                     database.check_version(database.version(self._run), self.place)
                     yield self._run
-                    kind = Unconfirmed
+                    error_type = Unconfirmed
             except (psycopg.Error, ProcrastinateException) as error:
                 self._disconnect()
                 self._has_failed = True
                 cause = " ".join(str(error.__cause__ or error).split())
-                is_passing = isinstance(
+                is_transient = isinstance(
                     error, psycopg.OperationalError | psycopg.InternalError | ProcrastinateException
                 )
-                raise kind(self.place, cause, "Check the database, and the URL in --store.", is_passing) from None
+                raise error_type(
+                    self.place, cause, "Check the database, and the URL in --store.", is_transient
+                ) from None
 
-    def wake_a_worker(self, job: Job) -> None:
-        """Inside a transaction. Only workers that have the job's version listen on its queue."""
+    def wake_worker(self, job: Job) -> None:
+        """Queue the job, inside the current transaction. Only workers with the job's version listen on its queue."""
         assert self._connection
         with suppress(AlreadyEnqueued), self._connection.transaction():
             task = self._queue.configure_task(
@@ -97,20 +111,20 @@ class Postgres(Database):
 
     def _connected(self) -> psycopg.Connection[Any]:
         if self._connection:
-            with suppress(psycopg.Error):  # as after a restart of the database
+            with suppress(psycopg.Error):  # the database may have restarted
                 self._connection.execute("")
                 return self._connection
             self._disconnect()
             self._has_failed = True
         connection = self._connection = psycopg.connect(self.conninfo, autocommit=True)
         if self._has_failed:
-            self._has_failed, self._came_back_at = False, time.monotonic()
-        connection.execute(_SESSION)
+            self._has_failed, self._reconnected_at = False, time.monotonic()
+        connection.execute(_SESSION_TIMEOUTS)
         # Looking first lets a role work that may not create tables, and keeps readers from waiting for a writer.
         if not self._has_table("mcpsh_version") or database.version(self._run) < len(database.MIGRATIONS):
             with connection.transaction():
                 self._run("SELECT pg_advisory_xact_lock(?)", _WRITERS_LOCK)
-                self._run("SET LOCAL statement_timeout = 0")  # a step may take long
+                self._run("SET LOCAL statement_timeout = 0")  # a migration may take long
                 database.bring_up_to_date(self._run, self.place)
                 if not self._has_table("procrastinate_jobs"):
                     connection.execute(self._queue.schema_manager.get_schema().encode())
@@ -120,57 +134,58 @@ class Postgres(Database):
         return bool(self._run("SELECT to_regclass(?)", name)[0][0])
 
 
-SILENT_SECONDS = 30.0  # after which a worker is given up
-_RECONNECT_SECONDS = 10.0  # for a worker to report, once the database can be reached again
-
-
 class Workers:
+    """The job backend that leaves jobs in Postgres for `mcpsh worker` processes to take."""
+
     def __init__(self, url: str) -> None:
         self.database = Postgres(url)
-        self.store = Store(self.database, self.database.wake_a_worker)
+        self.store = Store(self.database, self.database.wake_worker)
 
     @staticmethod
     def script_name(served: ScriptConfig, script: LoadedScript) -> str:
-        """Its path may differ from one machine to the next."""
+        """Return a name for the script that, unlike its path, is the same on every machine."""
         return json.dumps([script.spec.header.name, served.prefix])
 
     @staticmethod
-    def version(served: ScriptConfig, script: LoadedScript, entry: ToolSpec) -> str:
-        """Of the function, those that it names, and its schemas. Of the whole script, if it cannot be parsed."""
+    def version(served: ScriptConfig, script: LoadedScript, tool: ToolSpec) -> str:
+        """Return a digest of the tool's function, the functions that it names, and its schemas.
+
+        It covers the whole script if that cannot be parsed. Databases store it, so the formula must not change.
+        """
         functions = _function_texts("\n".join(line for source in script.sources.values() for line in source.lines))
-        names = [entry.function] if entry.function in functions else []
-        for name in names:  # which grows as it goes
+        names = [tool.function] if tool.function in functions else []
+        for name in names:  # the list grows during the loop
             names += [
                 word
                 for word in dict.fromkeys(re.findall(r"[\w:.-]+", functions[name]))
                 if word in functions and word not in names
             ]
         code = [*map(functions.get, names), *script.sandbox_terms] if names else script.fingerprint
-        schemas = entry.input.written, entry.output and entry.output.written
+        schemas = tool.input.written, tool.output and tool.output.written
         return hashlib.sha256(
-            json.dumps([Workers.script_name(served, script), entry.name, code, schemas]).encode()
+            json.dumps([Workers.script_name(served, script), tool.name, code, schemas]).encode()
         ).hexdigest()[:32]
 
     def submit(self, job: Job, request: Json, most_unfinished: int) -> Job:
-        """Raises Unconfirmed if there is no telling whether it was stored."""
+        """Store the job. Raise Unconfirmed if there is no telling whether it was stored."""
         try:
             return self.store.add(job, request, most_unfinished)
         except Unconfirmed as error:
-            try:  # as a writer, which waits for that transaction to end
+            try:  # a write waits for the unconfirmed transaction to end
                 stored = self.store.change(job.id, lambda same: same)
             except StoreError:
                 raise error from None
             return stored or self.store.add(job, request, most_unfinished)
 
     def settled(self, job: Job) -> Job:
-        """As it is, unless its worker has gone silent or none ever came."""
+        """Return the job. If its worker has gone silent, or none ever took it, first mark it abandoned."""
         if job.is_final:
             return job
         with self.database.transaction(writes=False) as run:
             silence = self.database.now(run) - job.updated
             uptime = self.database.uptime(run)
-        # Nobody could report to a database that was down.
-        could_report = uptime > SILENT_SECONDS and self.database.seconds_since_an_outage() > _RECONNECT_SECONDS
+        # No worker could send a heartbeat while the database was down.
+        could_report = uptime > SILENT_SECONDS and self.database.seconds_since_outage() > _RECONNECT_SECONDS
         if not (could_report and silence > SILENT_SECONDS if job.holder else silence > job.ttl):
             return job
 

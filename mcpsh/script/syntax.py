@@ -1,9 +1,4 @@
-"""Parses bash. An ordinary load does without this.
-
-Bash syntax trees, for `check`, `install`, `bundle` and `migrate`.
-
-Cuts a file into functions and top-level code, so that a line that the parser rejects costs only its own piece.
-"""
+"""Parses bash with tree-sitter, and finds functions, commands and variables. An ordinary load does not import it."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,35 +16,42 @@ from mcpsh.script.scanner import SourceFile, defined_on
 _BASH = Language(tree_sitter_bash.language())
 _EXTGLOB = rb"[@!?*+]\((?:[^\s()]|\([^\s()]*\))+\)"
 
-# Valid bash that the grammar rejects, each with a spelling of the same length that it takes.
-_RESPELLINGS: dict[bytes, Callable[[bytes], bytes]] = {
-    rb"\(\(.*?\)\)": lambda sum_: re.sub(rb"\d+#(?=\$)", lambda base: base[0][:-1] + b"+", sum_),  # has no extglob
+# Valid bash that the grammar rejects, each with a rewrite of the same length that it accepts.
+_WORKAROUNDS: dict[bytes, Callable[[bytes], bytes]] = {
+    rb"\(\(.*?\)\)": lambda arithmetic: re.sub(
+        rb"\d+#(?=\$)", lambda base: base[0][:-1] + b"+", arithmetic
+    ),  # no extglob here
     _EXTGLOB: lambda pattern: re.sub(rb"[^\w$\"'{}\\]", b".", pattern),
     rb"\\[\\?*]": lambda escape: b"__",
     rb"(?:>[>&]? *[^\s<>|;&]+ +)<<<": lambda redirections: redirections[:-2] + b"  ",
     rb"\bfor \w+ do\b": lambda loop: loop[:-3] + b";do",
     rb"(?<=[\d\s])<>": lambda both_ways: b">>",
 }
-_REJECTED = re.compile(b"|".join(b"(%s)" % pattern for pattern in _RESPELLINGS))
+_REJECTED = re.compile(b"|".join(b"(%s)" % pattern for pattern in _WORKAROUNDS))
+
+_WRAPPERS = {"command", "builtin", "exec", "nohup", "time"}  # their first argument is the real command
+
+_COMMAND_LINE = re.compile(r"^(\s*(?:if|elif|while|until)\b|).*?(; *(?:then|do)|)$")
+_MAX_LINES_TRIED = 50
 
 
 def parse(code: str) -> Node:
-    """Byte offsets, lines and the nodes' text are those of `code`."""
+    """Return the root node. Byte offsets, lines and the nodes' text are those of `code`."""
     written = code.encode()
     # The grammar rejects ${text:$offset}, but takes ${text: offset}, which means the same.
     buffer = bytearray(re.sub(rb"(\$\{[\w@*]+(?:\[[@*]\])?:)\$(?=[A-Za-z_])", rb"\1 ", written))
-    parser = Parser(_BASH)  # one of its own, as loads run in threads
+    parser = Parser(_BASH)  # not shared, because loads run in threads
     root = parser.parse(buffer).root_node
     if root.has_error:
-        buffer = bytearray(_REJECTED.sub(_respelt, buffer))
+        buffer = bytearray(_REJECTED.sub(_apply_workaround, buffer))
         root = parser.parse(buffer).root_node
     buffer[:] = written  # nodes read their text from it
     return root
 
 
-def _respelt(found: re.Match[bytes]) -> bytes:
-    respell = list(_RESPELLINGS.values())[(found.lastindex or 1) - 1]
-    return respell(bytes(found[0]))
+def _apply_workaround(found: re.Match[bytes]) -> bytes:
+    rewrite = list(_WORKAROUNDS.values())[(found.lastindex or 1) - 1]
+    return rewrite(bytes(found[0]))
 
 
 def text_of(node: Node | None) -> str:
@@ -65,16 +67,13 @@ def last_line_of(node: Node) -> int:
 
 
 def find(root: Node, *types: str) -> Iterator[Node]:
-    """The nodes of these types, in the order of the text."""
+    """Yield the nodes of these types, in the order of the text."""
     stack = [root]
     while stack:
         node = stack.pop()
         if node.type in types:
             yield node
         stack += reversed(node.children)
-
-
-_WRAPPERS = {"command", "builtin", "exec", "nohup", "time"}  # their first argument is the real command
 
 
 def ancestors(node: Node) -> Iterator[Node]:
@@ -93,7 +92,7 @@ def children_of(node: Node) -> list[Node]:
 
 
 def name_of(node: Node) -> str:
-    """Of a command, a function or an assigned variable."""
+    """Return the name of a command, a function or an assigned variable."""
     return text_of(node.child_by_field_name("name")).partition("[")[0]
 
 
@@ -105,8 +104,8 @@ def commands(root: Node, *names: str) -> Iterator[Node]:
     return (command for command in find(root, "command") if name_of(command) in names)
 
 
-def called(root: Node) -> Iterator[tuple[str, Node]]:
-    """The plain name of each command that is run, looking through `exec` and the like."""
+def commands_run(root: Node) -> Iterator[tuple[str, Node]]:
+    """Yield each command that has a literal name, with that name. It looks through `exec` and the like."""
     for command in find(root, "command"):
         words = [name_of(command), *map(text_of, arguments_of(command))]
         name = next((word for word in words if word not in _WRAPPERS), "")
@@ -119,7 +118,7 @@ def called(root: Node) -> Iterator[tuple[str, Node]]:
 
 
 def variables_read(root: Node) -> Iterator[tuple[str, Node]]:
-    stack = [(root, root.parent)]  # as asking a node for its parent searches from the top
+    stack = [(root, root.parent)]  # Node.parent is slow: it searches from the root
     while stack:
         node, parent = stack.pop()
         stack += [(child, node) for child in reversed(node.children)]
@@ -137,6 +136,19 @@ def variables_assigned(root: Node) -> set[str]:
     for command in commands(root, "read", "mapfile", "readarray", "getopts", "printf"):
         names |= {text_of(word) for word in arguments_of(command) if word.type == "word"}
     return names
+
+
+def unparsable_line(fragment: Node) -> int:
+    """Return the line whose removal lets the fragment parse. The parser itself may blame a whole function."""
+    blamed = fragment
+    while inner := next((child for child in blamed.children if child.has_error), None):
+        blamed = inner
+    lines, first = text_of(fragment).split("\n"), blamed.start_point[0] - fragment.start_point[0]
+    for index in range(first, min(len(lines), first + _MAX_LINES_TRIED)):
+        emptied = _COMMAND_LINE.sub(r"\1 :\2", lines[index], 1)
+        if not parse("\n".join([*lines[:index], emptied, *lines[index + 1 :], ""])).has_error:
+            return line_of(fragment) + index
+    return line_of(blamed)
 
 
 class Fragment(NamedTuple):
@@ -191,10 +203,10 @@ class SyntaxTree:
         return {each.function for each in self.definitions if each.path == path}
 
     def reachable(self, names: Iterable[str]) -> list[str]:
-        """These functions, and all that they call."""
+        """Return these functions, and all that they call directly or indirectly."""
         found = [name for name in dict.fromkeys(names) if name in self.functions]
         seen = set(found)
-        for name in found:  # which grows as it goes
+        for name in found:  # the list grows during the loop
             found += [callee for callee in self.callees(name) if callee not in seen]
             seen.update(self.callees(name))
         return found
@@ -205,53 +217,18 @@ class SyntaxTree:
         return self._callees[function]
 
     def _find_callees(self, function: str) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in called(self.functions[function].node) if name in self.functions))
+        return list(
+            dict.fromkeys(name for name, _ in commands_run(self.functions[function].node) if name in self.functions)
+        )
 
-    def programs(self) -> dict[str, Location]:
-        """Each command that is not one of the script's functions, and where it is first run."""
+    def external_commands(self) -> dict[str, Location]:
+        """Return each command that is not one of the script's functions, and where it is first run."""
         found: dict[str, Location] = {}
         for path, root in self.roots.items():
-            for name, command in called(root):
+            for name, command in commands_run(root):
                 if name not in self.functions:
                     found.setdefault(name, Location(path, line_of(command)))
         return found
-
-
-_COMMAND = re.compile(r"^(\s*(?:if|elif|while|until)\b|).*?(; *(?:then|do)|)$")
-_LINES_TRIED = 50
-
-
-def _recover(source: SourceFile) -> list[tuple[Node, str]]:
-    found: list[tuple[Node, str]] = []
-    rest = list(source.lines)
-    spans = [span for span in _function_spans(source) if span[2]]
-    for name, first, ends in spans:
-        if all(parse("\n".join(source.lines[first - 1 : last])).has_error for last in ends):
-            found.append((_alone(source, first, ends[-1]), name))
-            rest[first - 1 : ends[-1]] = [":", *[""] * (ends[-1] - first)]
-    found += _split(parse("\n".join(rest)))
-    # Top-level code may be at fault too, and have swallowed sound functions.
-    names = {name for _, name in found}
-    found += [(_alone(source, first, ends[0]), name) for name, first, ends in spans if name not in names]
-    return sorted(found, key=lambda piece: piece[0].start_point[0])
-
-
-def _alone(source: SourceFile, first: int, last: int) -> Node:
-    tree = parse("\n" * (first - 1) + "\n".join(source.lines[first - 1 : last]))
-    return tree.children[0] if [child.type for child in tree.children] == ["function_definition"] else tree
-
-
-def rejected_line(piece: Node) -> int:
-    """The parser may blame a whole function, so look for the line without whose command it is content."""
-    blamed = piece
-    while inner := next((child for child in blamed.children if child.has_error), None):
-        blamed = inner
-    lines, first = text_of(piece).split("\n"), blamed.start_point[0] - piece.start_point[0]
-    for index in range(first, min(len(lines), first + _LINES_TRIED)):
-        emptied = _COMMAND.sub(r"\1 :\2", lines[index], 1)
-        if not parse("\n".join([*lines[:index], emptied, *lines[index + 1 :], ""])).has_error:
-            return line_of(piece) + index
-    return line_of(blamed)
 
 
 def _split(root: Node) -> Iterator[tuple[Node, str]]:
@@ -266,13 +243,34 @@ def _split(root: Node) -> Iterator[tuple[Node, str]]:
             yield node, ""
 
 
+def _recover(source: SourceFile) -> list[tuple[Node, str]]:
+    """Split a file that has a parse error, parsing each broken function apart from the rest."""
+    found: list[tuple[Node, str]] = []
+    rest = list(source.lines)
+    spans = [span for span in _function_spans(source) if span[2]]
+    for name, first, ends in spans:
+        if all(parse("\n".join(source.lines[first - 1 : last])).has_error for last in ends):
+            found.append((_parse_alone(source, first, ends[-1]), name))
+            rest[first - 1 : ends[-1]] = [":", *[""] * (ends[-1] - first)]
+    found += _split(parse("\n".join(rest)))
+    # An error in top-level code may also have swallowed valid functions.
+    names = {name for _, name in found}
+    found += [(_parse_alone(source, first, ends[0]), name) for name, first, ends in spans if name not in names]
+    return sorted(found, key=lambda piece: piece[0].start_point[0])
+
+
+def _parse_alone(source: SourceFile, first: int, last: int) -> Node:
+    tree = parse("\n" * (first - 1) + "\n".join(source.lines[first - 1 : last]))
+    return tree.children[0] if [child.type for child in tree.children] == ["function_definition"] else tree
+
+
 def _function_spans(source: SourceFile) -> list[tuple[str, int, list[int]]]:
-    """By the layout: each function's name, its first line, and the lines that could be its last."""
+    """Return each function's name, first line and possible last lines, judged by indentation."""
     spans: list[tuple[str, int, list[int]]] = []
     margin = 0
     for number, line in source.code:
         indent = len(line) - len(line.lstrip())
-        name = None if re.match(r"\s*function \w+ *\(\w", line) else defined_on(line)  # that is awk's, in a string
+        name = None if re.match(r"\s*function \w+ *\(\w", line) else defined_on(line)  # skip awk's functions
         if name and (not spans or spans[-1][2] or indent <= margin):
             spans.append((name, number, [number] if line.partition(" #")[0].rstrip().endswith("}") else []))
             margin = indent

@@ -13,7 +13,9 @@ HEAD = '# @env HOST default=x\n# @requires git\n\n# Does it.\n# @param text stri
 
 def rules(script):
     return [
-        (finding.rule, finding.where.line) for finding in check.run(load(script)) if not finding.rule.startswith("SC")
+        (finding.rule, finding.where.line)
+        for finding in check.check_script(load(script))
+        if not finding.rule.startswith("SC")
     ]
 
 
@@ -132,6 +134,6 @@ def test_exit_statuses(write, tmp_path):
 
 def test_shellcheck_less_the_variables_that_we_bind(write):
     needs.program("shellcheck")
-    found = check.run(load(write(HEAD + '  mcp_ask reply Q; echo "$reply $typo"\n  ls $text\n}\n')))
+    found = check.check_script(load(write(HEAD + '  mcp_ask reply Q; echo "$reply $typo"\n  ls $text\n}\n')))
     assert [(finding.rule, finding.where.line) for finding in found] == [("SC2154", 9), ("SC2086", 10)]
     assert "typo" in found[0].cause

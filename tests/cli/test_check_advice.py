@@ -9,7 +9,7 @@ from tests.support.commands import load, mcpsh
 
 
 def findings(script):
-    return [finding for finding in check.run(load(script)) if not finding.rule.startswith("SC")]
+    return [finding for finding in check.check_script(load(script)) if not finding.rule.startswith("SC")]
 
 
 def tool(line, header="", tags=""):

@@ -18,7 +18,7 @@ MESSY = (
 
 
 def rules(script):
-    found = check.run(load(script))
+    found = check.check_script(load(script))
     return [(finding.rule, finding.where.line) for finding in found if not finding.rule.startswith("SC")]
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mcpsh.authoring.check import declarations, flow
-from mcpsh.authoring.check.code import Code
+from mcpsh.authoring.check.code import ScriptCode
 from mcpsh.schema.params import Param
 from tests.support.commands import load
 
@@ -25,7 +25,7 @@ DIGITS='^[0-9]+$'
 
 def found(script):
     loaded = load(script)
-    return [(finding.rule, finding.where.line) for finding in flow.check_flow(loaded, Code(loaded))]
+    return [(finding.rule, finding.where.line) for finding in flow.check_flow(loaded, ScriptCode(loaded))]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_through_helpers(write, call, outer, inner, is_run):
 def test_a_helper_is_judged_for_each_caller(write):
     tools = "".join(f"# @param x {kind} X\ntool_{kind}() {{ helper; }}\n" for kind in ("integer", "string", "boolean"))
     loaded = load(write(tools + "helper() { ((x)); }"))
-    (finding,) = flow.check_flow(loaded, Code(loaded))
+    (finding,) = flow.check_flow(loaded, ScriptCode(loaded))
     assert finding.cause == "$x holds a model's text and reaches arithmetic, when tool_string runs"
 
 
@@ -231,10 +231,10 @@ class Flag(Param):
 )
 def test_a_parameter_that_is_a_flag(write, line, rules):
     loaded = load(write(f'{HEAD}echo "$n"; {line}\n}}\nhelper() {{ ls "${{MCP_ARGV[@]}}"; }}'))
-    entry = loaded.spec.tools["a"]
-    entry = entry._replace(params=(Flag(*entry.params[0]), entry.params[1]))
-    loaded.spec = loaded.spec._replace(tools={"a": entry})
-    code = Code(loaded)
+    tool = loaded.spec.tools["a"]
+    tool = tool._replace(params=(Flag(*tool.params[0]), tool.params[1]))
+    loaded.spec = loaded.spec._replace(tools={"a": tool})
+    code = ScriptCode(loaded)
     assert [
-        finding.rule for finding in (*flow.check_flow(loaded, code), *declarations.check_parameters([entry], {}, code))
+        finding.rule for finding in (*flow.check_flow(loaded, code), *declarations.check_parameters([tool], {}, code))
     ] == rules

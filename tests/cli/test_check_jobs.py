@@ -12,7 +12,7 @@ def tool(name, *tags, body=":"):
 
 
 def rules(script):
-    return [finding.rule for finding in check.run(load(script))]
+    return [finding.rule for finding in check.check_script(load(script))]
 
 
 @pytest.mark.parametrize(

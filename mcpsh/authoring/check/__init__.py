@@ -1,22 +1,23 @@
-"""The rules of `mcpsh check`."""
+"""`mcpsh check`: finds the faults of a loaded script."""
 
 from mcpsh.authoring.check import declarations, flow, needs, pitfalls
-from mcpsh.authoring.check.code import Code, Finding, silenced_rules
+from mcpsh.authoring.check.code import Finding, ScriptCode, silenced_rules
 from mcpsh.calls.loaded import LoadedScript
 
 
-def run(loaded: LoadedScript, server_name: str | None = None) -> list[Finding]:
-    spec, code = loaded.spec, Code(loaded)
+def check_script(loaded: LoadedScript, server_name: str | None = None) -> list[Finding]:
+    """Run every rule, and return the findings that no comment silences, in order of location."""
+    spec, code = loaded.spec, ScriptCode(loaded)
     findings = [
         *(Finding("load", *diagnostic) for diagnostic in (*spec.errors, *spec.left_out)),
         *(Finding("load-warning", *diagnostic) for diagnostic in spec.warnings),
         *declarations.check_declarations(loaded, code),
-        *needs.check_needs(loaded, code),
+        *needs.check_requirements(loaded, code),
         *flow.check_flow(loaded, code),
         *pitfalls.check_pitfalls(spec, code),
         *declarations.check_jobs(spec),
-        *pitfalls.check_messages(spec, code),
-        *declarations.check_clients(spec, server_name or spec.header.name),
+        *pitfalls.check_failure_messages(spec, code),
+        *declarations.check_client_limits(spec, server_name or spec.header.name),
         *needs.check_shellcheck(loaded, code),
     ]
     silenced = silenced_rules(loaded, code)

@@ -1,11 +1,4 @@
-"""Whether a function uses its parameters, and as the values that they are.
-
-Whether the tags and the code agree.
-
-What the protocol allows, but deployed clients or their model providers reject.
-
-Whether the tools that should be jobs are, and what a job does not share with a call.
-"""
+"""Rules for a script's tags: whether they agree with its code, and whether clients will accept what they declare."""
 
 import re
 from collections import defaultdict
@@ -16,7 +9,7 @@ from typing import Any
 from tree_sitter import Node
 
 from mcpsh.authoring.check import needs
-from mcpsh.authoring.check.code import Code, Finding
+from mcpsh.authoring.check.code import Finding, ScriptCode
 from mcpsh.base.errors import Location
 from mcpsh.calls.loaded import LoadedScript
 from mcpsh.schema import params
@@ -26,43 +19,107 @@ from mcpsh.script.specs import ScriptSpec, ToolSpec
 from mcpsh.script.syntax import Fragment, line_of, name_of, text_of
 from mcpsh.script.tags import KNOWN_TAGS, SERVER_TAGS
 
-_KEY = re.compile(rf"(?<!\S)({'|'.join(params.KEYS)})=\S")
+_TAG_KEY = re.compile(rf"(?<!\S)({'|'.join(params.KEYS)})=\S")
 _VALUE = r'"?\$(?:(\w+)|\{(\w+)(?::?-)?\})"?'
 _EMPTINESS_TEST = re.compile(rf"(?:\[|!|&&|\|\||\btest) +-[nz] +{_VALUE}|\[ +(?:! +)?{_VALUE} +\]")
 
+_MAX_NAMES_LENGTH = 60  # clients join the server's name to the tool's, and providers stop at 64
+_MAX_DESCRIPTION_LENGTH = 2048
+_COMBINERS = ("oneOf", "anyOf", "allOf")
 
-def check_parameters(entries: list[ToolSpec], blocks: Mapping[str, Block | None], code: Code) -> Iterator[Finding]:
-    reads = _Reads(entries, code)
-    for entry in (entry for entry in entries if entry.params):
-        block = blocks.get(entry.function)
+_CLIENT_TIMEOUT = 60  # seconds
+
+
+def check_declarations(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
+    """Report missing descriptions, tags that disagree with the code, and declared things that this machine lacks."""
+    spec = loaded.spec
+    blocks = {
+        function: block for function, _, block in reader.function_blocks(loaded.sources, loaded.manifest.functions)
+    }
+    for tool in spec.entries:
+        if not tool.description:
+            fix = "Say what it does in a comment directly above it. The model chooses by that."
+            yield Finding("missing-description", tool.where, f"{tool.name} has no description", fix)
+    yield from check_parameters(spec.entries, blocks, code)
+    yield from _redefinitions(loaded, code)
+    for env in spec.env:
+        if needs.is_secret_name(env.name) and not env.secret:
+            fix = "Write secret after its name, and its value is masked in results and logs."
+            cause = f"{env.name} sounds like a secret, but is not marked as one"
+            yield Finding("unmasked-secret", env.where, cause, fix)
+    for missing in loaded.all_missing():
+        cause = f"{missing} is missing here, so calls that need it fail"
+        yield Finding("not-configured", missing.where, cause, "Set or install it.")
+    if not spec.is_legacy:
+        yield from _unserved_blocks(loaded, blocks, code)
+
+
+def _redefinitions(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
+    """Report top-level definitions that another one replaces. In the branches of an `if`, two are intended."""
+    served = {tool.function: tool.where for tool in loaded.spec.entries}
+    for path, root in code.roots.items():
+        for node in (node for node in root.named_children if node.type == "function_definition"):
+            name, where = name_of(node), Location(path, line_of(node))
+            if served.get(name, where) != where:
+                yield Finding("defined-twice", where, f"{name} is replaced by the one at {served[name]}", "Rename one.")
+
+
+def _unserved_blocks(loaded: LoadedScript, blocks: dict[str, Block | None], code: ScriptCode) -> Iterator[Finding]:
+    served = [blocks.get(tool.function) for tool in loaded.spec.entries]
+    served += [block for file in code.serving_files for block in loaded.sources[file].header_blocks]
+    in_use = set(map(id, served))
+    for source in (source for path, source in loaded.sources.items() if path not in code.libraries):
+        for block in source.blocks:
+            tags = [tag for tag in block.tags if tag.name in KNOWN_TAGS - SERVER_TAGS]
+            if tags and id(block) not in in_use and not block.has_any({"private"}):
+                fix = "Put it directly above a tool_ function, or tag that function @prompt or @resource."
+                yield Finding("unserved-tags", tags[0].where, f"this block has @{tags[0].name} but serves nothing", fix)
+
+
+def check_parameters(tools: list[ToolSpec], blocks: Mapping[str, Block | None], code: ScriptCode) -> Iterator[Finding]:
+    """Report parameters that are undescribed, unused, shadowed or tested in the wrong way."""
+    reads = _ParameterReads(tools, code)
+    for tool in (tool for tool in tools if tool.params):
+        block = blocks.get(tool.function)
         tags = {re.split(r"\W", tag.text)[0]: tag.where for tag in (block.tags if block else ()) if tag.name == "param"}
-        yield from _wording(entry, tags)
-        if entry.function not in code.functions:
+        yield from _description_findings(tool, tags)
+        if tool.function not in code.functions:
             continue
-        function = code.functions[entry.function]
-        flags = {param.name for param in entry.params if param.flag}
-        hidden = dict(_hiding_locals(entry, function))
-        unused = {param.name for param in entry.params if not reads.includes(entry.function, param.name)}
-        if reads.includes(entry.function, "MCP_ARGV"):
+        function = code.functions[tool.function]
+        flags = {param.name for param in tool.params if param.flag}
+        hidden = dict(_shadowing_locals(tool, function))
+        unused = {param.name for param in tool.params if not reads.includes(tool.function, param.name)}
+        if reads.includes(tool.function, "MCP_ARGV"):
             unused -= flags
         if any(name in ("1", "@", "*") for name, _ in syntax.variables_read(function.node)):
             unused.clear()
         for name in unused - set(hidden.values()):
             use = 'Pass "${MCP_ARGV[@]}" to the program' if name in flags else f'Use "${name}"'
-            cause = f"{entry.name} never uses its parameter {name}"
-            yield Finding("unused-param", tags.get(name, entry.where), cause, f"{use}, or remove the tag.")
+            cause = f"{tool.name} never uses its parameter {name}"
+            yield Finding("unused-param", tags.get(name, tool.where), cause, f"{use}, or remove the tag.")
         yield from hidden
-        yield from _tests_for_emptiness(entry, function)
+        yield from _tests_for_emptiness(tool, function)
 
 
-class _Reads:
-    """Which parameters each function reads, itself or through those that it calls. Each name is one bit."""
+def _description_findings(tool: ToolSpec, tags: Mapping[str, Location]) -> Iterator[Finding]:
+    for param in tool.params:
+        tag = tags.get(param.name, tool.where)
+        if "description" not in param.schema and not tool.uri:
+            cause = f"the parameter {param.name} of {tool.name} has no description"
+            yield Finding("missing-description", tag, cause, "Add a few words after its type.")
+        if key := _TAG_KEY.search(param.schema.get("description", "")):
+            cause = f"{key[1]}= comes after the text of {param.name}, so it is only text"
+            yield Finding("key-in-text", tag, cause, "Move it to just after the type.")
 
-    def __init__(self, entries: list[ToolSpec], code: Code) -> None:
-        names = {"MCP_ARGV", *(param.name for entry in entries for param in entry.params)}
+
+class _ParameterReads:
+    """A table of the parameters that each function reads, itself or through its callees. Each name is one bit."""
+
+    def __init__(self, tools: list[ToolSpec], code: ScriptCode) -> None:
+        names = {"MCP_ARGV", *(param.name for tool in tools for param in tool.params)}
         self._bits = {name: 1 << index for index, name in enumerate(names)}
         self._masks = {}
-        for function in reversed(code.reachable(entry.function for entry in entries if entry.params)):
+        for function in reversed(code.reachable(tool.function for tool in tools if tool.params)):
             body = code.functions[function].node
             self._masks[function] = (
                 -1 if body.has_error else sum(self._bits[name] for name in _names_read(body) & names)
@@ -78,30 +135,19 @@ class _Reads:
         return bool(self._masks[function] & self._bits[name])
 
 
-def _wording(entry: ToolSpec, tags: Mapping[str, Location]) -> Iterator[Finding]:
-    for param in entry.params:
-        tag = tags.get(param.name, entry.where)
-        if "description" not in param.schema and not entry.uri:
-            cause = f"the parameter {param.name} of {entry.name} has no description"
-            yield Finding("missing-description", tag, cause, "Add a few words after its type.")
-        if key := _KEY.search(param.schema.get("description", "")):
-            cause = f"{key[1]}= comes after the text of {param.name}, so it is only text"
-            yield Finding("key-in-text", tag, cause, "Move it to just after the type.")
-
-
 def _names_read(body: Node) -> set[str]:
     names = {name for name, _ in syntax.variables_read(body)}
     # The parser does not see all that arithmetic, here-documents and code in quotes read.
-    for sum_ in re.findall(r"\(\(.*\)\)|\[.*\]", text_of(body)):
-        names.update(re.findall(r"[A-Za-z_]\w*", sum_))
+    for arithmetic in re.findall(r"\(\(.*\)\)|\[.*\]", text_of(body)):
+        names.update(re.findall(r"[A-Za-z_]\w*", arithmetic))
     for node in (*syntax.find(body, "heredoc_body"), *syntax.commands(body, "trap", "eval")):
         names.update(re.findall(r"\$\{?([A-Za-z_]\w*)", text_of(node)))
     exports = (each for each in syntax.find(body, "declaration_command") if text_of(each.children[0]) == "export")
     return names | {text_of(word) for export in exports for word in export.named_children}
 
 
-def _hiding_locals(entry: ToolSpec, function: Fragment) -> Iterator[tuple[Finding, str]]:
-    """`local city=$1`, as in a function that takes its arguments by position, or a bare `local city`."""
+def _shadowing_locals(tool: ToolSpec, function: Fragment) -> Iterator[tuple[Finding, str]]:
+    """Report each `local city=$1` or bare `local city` that hides a parameter, with the parameter's name."""
     assignments, declared = defaultdict(list), defaultdict(list)
     for node in syntax.find(function.node, "variable_assignment", "declaration_command"):
         if node.type == "variable_assignment":
@@ -109,16 +155,16 @@ def _hiding_locals(entry: ToolSpec, function: Fragment) -> Iterator[tuple[Findin
         elif text_of(node.children[0]) == "local":
             for word in node.named_children:
                 declared[text_of(word)].append(word)
-    for name in (param.name for param in entry.params):
+    for name in (param.name for param in tool.params):
         hiding = [each for each in assignments[name] if re.match(r'\w+="?\$\{?[1-9]', text_of(each))]
         for node in hiding if assignments[name] else declared[name]:
             fix = f'Remove it: the value is already in "${name}", and $1 is all the arguments as JSON.'
             yield Finding("misused-param", function.locate(node), f"this hides the parameter {name}", fix), name
 
 
-def _tests_for_emptiness(entry: ToolSpec, function: Fragment) -> Iterator[Finding]:
-    booleans = {param.name: param for param in entry.params if param.kind == "boolean" and not param.is_array}
-    # Where it may be absent, empty does mean something.
+def _tests_for_emptiness(tool: ToolSpec, function: Fragment) -> Iterator[Finding]:
+    booleans = {param.name: param for param in tool.params if param.kind == "boolean" and not param.is_array}
+    # An optional boolean is empty when it is left out, so testing that is fine.
     never_empty = {name for name, param in booleans.items() if param.required or "default" in param.schema}
     for number, line in enumerate(text_of(function.node).split("\n") if booleans else (), line_of(function.node)):
         if not line.lstrip().startswith("#"):
@@ -128,80 +174,22 @@ def _tests_for_emptiness(entry: ToolSpec, function: Fragment) -> Iterator[Findin
                 yield Finding("misused-param", Location(function.path, number), cause, f"Test [[ ${name} == true ]].")
 
 
-def check_declarations(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
-    spec = loaded.spec
-    blocks = {
-        function: block for function, _, block in reader.function_blocks(loaded.sources, loaded.manifest.functions)
-    }
-    for entry in spec.entries:
-        if not entry.description:
-            fix = "Say what it does in a comment directly above it. The model chooses by that."
-            yield Finding("missing-description", entry.where, f"{entry.name} has no description", fix)
-    yield from check_parameters(spec.entries, blocks, code)
-    yield from _redefinitions(loaded, code)
-    for env in spec.env:
-        if needs.is_a_secrets_name(env.name) and not env.secret:
-            fix = "Write secret after its name, and its value is masked in results and logs."
-            yield Finding(
-                "unmasked-secret", env.where, f"{env.name} sounds like a secret, but is not marked as one", fix
-            )
-    for missing in loaded.all_missing():
-        cause = f"{missing} is missing here, so calls that need it fail"
-        yield Finding("not-configured", missing.where, cause, "Set or install it.")
-    if not spec.is_legacy:
-        yield from _unserved_blocks(loaded, blocks, code)
-
-
-def _redefinitions(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
-    """Only those at the top level. In the branches of an `if`, two definitions are meant."""
-    served = {entry.function: entry.where for entry in loaded.spec.entries}
-    for path, root in code.roots.items():
-        for node in (node for node in root.named_children if node.type == "function_definition"):
-            name, where = syntax.name_of(node), Location(path, syntax.line_of(node))
-            if served.get(name, where) != where:
-                yield Finding("defined-twice", where, f"{name} is replaced by the one at {served[name]}", "Rename one.")
-
-
-def _unserved_blocks(loaded: LoadedScript, blocks: dict[str, Block | None], code: Code) -> Iterator[Finding]:
-    served = [blocks.get(entry.function) for entry in loaded.spec.entries]
-    served += [block for file in code.serving_files for block in loaded.sources[file].header_blocks]
-    in_use = set(map(id, served))
-    for source in (source for path, source in loaded.sources.items() if path not in code.libraries):
-        for block in source.blocks:
-            tags = [tag for tag in block.tags if tag.name in KNOWN_TAGS - SERVER_TAGS]
-            if tags and id(block) not in in_use and not block.has_any({"private"}):
-                fix = "Put it directly above a tool_ function, or tag that function @prompt or @resource."
-                yield Finding("unserved-tags", tags[0].where, f"this block has @{tags[0].name} but serves nothing", fix)
-
-
-_LONGEST_NAMES = 60  # clients join the server's name to the tool's, and providers stop at 64
-_LONGEST_DESCRIPTION = 2048
-_COMBINERS = ("oneOf", "anyOf", "allOf")
-
-
-def check_clients(spec: ScriptSpec, server_name: str) -> Iterator[Finding]:
+def check_client_limits(spec: ScriptSpec, server_name: str) -> Iterator[Finding]:
+    """Report what the protocol allows, but deployed clients or their model providers reject."""
     for tool in spec.tools.values():
         if not re.fullmatch("[A-Za-z0-9_-]+", tool.name):
-            yield Finding(
-                "client-name",
-                tool.where,
-                f"some clients reject the name {tool.name}",
-                "Use only letters, digits, _ and -.",
-            )
-        if (length := len(server_name) + len(tool.name)) > _LONGEST_NAMES:
+            cause = f"some clients reject the name {tool.name}"
+            yield Finding("client-name", tool.where, cause, "Use only letters, digits, _ and -.")
+        if (length := len(server_name) + len(tool.name)) > _MAX_NAMES_LENGTH:
             cause = f"the names of the server and of {tool.name} have {length} characters together"
-            yield Finding("client-name", tool.where, cause, f"Shorten them to {_LONGEST_NAMES}.")
-        if len(tool.description) > _LONGEST_DESCRIPTION:
+            yield Finding("client-name", tool.where, cause, f"Shorten them to {_MAX_NAMES_LENGTH}.")
+        if len(tool.description) > _MAX_DESCRIPTION_LENGTH:
             cause = f"the description of {tool.name} has {len(tool.description)} characters"
-            yield Finding("client-description", tool.where, cause, f"Shorten it to {_LONGEST_DESCRIPTION}.")
+            yield Finding("client-description", tool.where, cause, f"Shorten it to {_MAX_DESCRIPTION_LENGTH}.")
         for key in (key for key in _COMBINERS if key in tool.input.document):
             cause = f"the schema of {tool.name} has {key} at its root"
-            yield Finding(
-                "client-schema",
-                tool.where,
-                cause,
-                "List all the properties, and check their combination in the function.",
-            )
+            fix = "List all the properties, and check their combination in the function."
+            yield Finding("client-schema", tool.where, cause, fix)
         for name, part in tool.input.document.get("properties", {}).items():
             for cause, fix in _schema_faults(name, part):
                 yield Finding("client-schema", tool.where, f"in the schema of {tool.name}, {cause}", fix)
@@ -221,22 +209,20 @@ def _schema_faults(name: str, part: Any) -> Iterator[tuple[str, str]]:
         yield from _schema_faults(f"{name}.{child}", schema)
 
 
-_CLIENT_SECONDS = 60
-
-
 def check_jobs(spec: ScriptSpec) -> Iterator[Finding]:
+    """Report slow tools that should be jobs, and header tags that do not suit a job."""
     for tool in spec.tools.values():
-        # Only its own tag: a header's does not say which of the tools take long.
-        if not tool.background and (seconds := tool.limits.timeout or 0) > _CLIENT_SECONDS:
-            cause = f"{tool.name} may take {seconds:g} s, but most clients give up after {_CLIENT_SECONDS} s"
+        # Only the tool's own @timeout counts: the header's does not say which tools are slow.
+        if not tool.background and (seconds := tool.limits.timeout or 0) > _CLIENT_TIMEOUT:
+            cause = f"{tool.name} may take {seconds:g} s, but most clients give up after {_CLIENT_TIMEOUT} s"
             yield Finding("long-timeout", tool.where, cause, "Add `# @background`, so that it outlives the request.")
         inherited = not tool.limits.timeout and spec.tagged_limits(tool).timeout
-        if tool.background and inherited and inherited <= _CLIENT_SECONDS:
+        if tool.background and inherited and inherited <= _CLIENT_TIMEOUT:
             cause = f"the header's @timeout stops the job {tool.name} after {inherited:g} s"
             yield Finding("short-job", tool.where, cause, "Give it its own, such as `# @timeout 1h`.")
-    for sharers in _under_one_header_tag(spec):
-        if call := next((tool for tool in sharers if not tool.background), None):
-            for job in (tool for tool in sharers if tool.background):
+    for group in _concurrency_groups(spec):
+        if call := next((tool for tool in group if not tool.background), None):
+            for job in (tool for tool in group if tool.background):
                 cause = f"the header's @concurrency counts jobs apart, so {call.name} can run beside {job.name}"
                 fix = (
                     f"If they must not overlap, make both @background. Otherwise give {job.name} its own @concurrency."
@@ -244,7 +230,8 @@ def check_jobs(spec: ScriptSpec) -> Iterator[Finding]:
                 yield Finding("split-concurrency", job.where, cause, fix)
 
 
-def _under_one_header_tag(spec: ScriptSpec) -> list[list[ToolSpec]]:
+def _concurrency_groups(spec: ScriptSpec) -> list[list[ToolSpec]]:
+    """Return the groups of tools that share one header's `@concurrency`."""
     groups: dict[Path | None, list[ToolSpec]] = defaultdict(list)
     for tool in spec.tools.values():
         if spec.tagged_limits(tool).concurrency and not tool.limits.concurrency:

@@ -1,9 +1,4 @@
-"""What is known of a string before the script runs.
-
-The variables of one run of a function, along the way through it that is being followed.
-
-What a test proves about the variables in it, when it holds and when it does not.
-"""
+"""The state of the taint analysis: what is known of each string and variable, and what a test proves about them."""
 
 import re
 import string
@@ -24,42 +19,54 @@ from mcpsh.schema import patterns
 from mcpsh.script import syntax
 from mcpsh.script.syntax import text_of
 
+_ATOM = re.compile(r"\(\?(?:[:=!]|<[=!])|\{[\d,]+\}|\[\^?\]?(?:\\.|[^\]])*\]|\\.|.", re.DOTALL)
+_WINDOW = "@"  # holds "FIRST LAST": which of the numbered values are the positional parameters now
+
+COMPARISONS = {"-eq", "-ne", "-lt", "-le", "-gt", "-ge"}
+
 
 class Risk(Flag):
+    """A way in which untrusted text could do harm."""
+
     PROGRAM = auto()  # an outsider chooses how it starts, so it could name any program
     CODE = auto()  # it may hold shell syntax
-    SUM = auto()  # it may be more than a number
-    CLIMB = auto()  # it may hold ../
-    IN_FOLDER = auto()  # and that comes after a folder that it was meant to stay in
-    FROM_URI = auto()  # these two only say where it came from
+    ARITHMETIC = auto()  # it may be more than a number
+    TRAVERSAL = auto()  # it may hold ../
+    IN_FOLDER = auto()  # the ../ may follow a folder that the path was meant to stay in
+    FROM_URI = auto()  # this and FROM_ANSWER only say where it came from
     FROM_ANSWER = auto()
 
 
 NONE = Risk(0)
-PATH = Risk.CLIMB | Risk.IN_FOLDER
-TEXT = Risk.PROGRAM | Risk.CODE | Risk.SUM | Risk.CLIMB
+PATH = Risk.TRAVERSAL | Risk.IN_FOLDER
+TEXT = Risk.PROGRAM | Risk.CODE | Risk.ARITHMETIC | Risk.TRAVERSAL
 ALL = TEXT | PATH
 
 
-class Json(Protocol):
+class JsonShape(Protocol):
+    """What is known of the parts of a JSON value."""
+
     def at(self, key: str | None) -> "Value":
-        """A property, or with None any item."""
+        """Return a property, or any item if `key` is None."""
 
     def named(self, key: str) -> "Value":
-        """Any property of this name, at any depth."""
+        """Return any property of this name, at any depth."""
 
 
 @dataclass(frozen=True)
 class Value:
+    """What is known of a string before the script runs."""
+
     risks: Risk = NONE
     literal: str | None = None  # its text, if that is certain
-    json: Json | None = None  # if it is JSON that fits a schema
+    json: JsonShape | None = None  # set if it is JSON that fits a schema
     name: str = field(default="", compare=False)  # how the code last spelt the risky part
 
     def without(self, risks: Risk) -> "Value":
         return replace(self, risks=self.risks & ~risks) if self.risks & risks else self
 
-    def altered(self) -> "Value":
+    def transformed(self) -> "Value":
+        """Return a value with the same risks, but unknown text."""
         return Value(self.risks, name=self.name)
 
 
@@ -67,7 +74,12 @@ UNKNOWN = Value()
 EMPTY = Value(literal="")
 
 
-def either(values: Iterable[Value]) -> Value:
+Changes = dict[str, Value]
+Proof = dict[str, Risk] | None  # the risks ruled out for each variable, or None for an impossible branch
+
+
+def union(values: Iterable[Value]) -> Value:
+    """Return a value that may be any one of these."""
     options = list(dict.fromkeys(values))
     risky = [value for value in options if value.risks & ALL or value.json]
     if len(options) == 1 or len(risky) == 1:
@@ -78,7 +90,7 @@ def either(values: Iterable[Value]) -> Value:
     return Value(risks, name=risky[0].name if risky else "")
 
 
-def joined(values: Iterable[Value], between: str = "") -> Value:
+def concatenate(values: Iterable[Value], between: str = "") -> Value:
     parts = [value for value in values if value.literal != ""]
     if len(parts) < 2:
         return parts[0] if parts else EMPTY
@@ -89,21 +101,18 @@ def joined(values: Iterable[Value], between: str = "") -> Value:
     for index, part in enumerate(parts):
         if part.risks & ALL:
             risks |= part.risks & ~Risk.PROGRAM if index else part.risks
-            risks |= Risk.IN_FOLDER if follows_slash and Risk.CLIMB in part.risks else NONE
+            risks |= Risk.IN_FOLDER if follows_slash and Risk.TRAVERSAL in part.risks else NONE
             name = name or part.name
         follows_slash = not between and (follows_slash or "/" in (part.literal or ""))
     return Value(risks, name=name)
 
 
-_ATOM = re.compile(r"\(\?(?:[:=!]|<[=!])|\{[\d,]+\}|\[\^?\]?(?:\\.|[^\]])*\]|\\.|.", re.DOTALL)
-
-
 @lru_cache(maxsize=1024)
-def ruled_out_by(pattern: str) -> Risk:
-    """The risks that no text has in which this regular expression is found."""
+def ruled_out_by_match(pattern: str) -> Risk:
+    """Return the risks that a text cannot have if this regular expression matches it."""
     try:
         atoms = _ATOM.findall(patterns.without_posix_classes(pattern))
-    except ParseError:  # bash's own patterns are held to no rules
+    except ParseError:  # a pattern in bash code need not be valid in a schema
         return NONE
     depth = 0
     for before, atom, after in zip(["", *atoms], atoms, [*atoms[1:], ""], strict=False):
@@ -116,45 +125,41 @@ def ruled_out_by(pattern: str) -> Risk:
     if all(re.fullmatch(r"[^.]|\\\W", atom) for atom in classes) and not {"*", "+"} & set(atoms):
         return ALL  # a list of choices
     try:
-        with warnings.catch_warnings(action="ignore"):  # of [[ and the like, whose meaning Python may change
+        with warnings.catch_warnings(action="ignore"):  # Python warns of [[ and the like in a pattern
             admitted = {character for atom in set(classes) for character in re.findall(atom, string.printable)}
     except re.error:
         return NONE
     has_letters = any(character.isalpha() for character in admitted)
     return (
         (NONE if admitted & set(";&|<>()$`\n") else Risk.CODE)
-        | (NONE if has_letters else Risk.SUM | Risk.PROGRAM)
+        | (NONE if has_letters else Risk.ARITHMETIC | Risk.PROGRAM)
         | (NONE if {".", "/"} <= admitted and not re.search(r"\(\?![^)]*\\\.\\\.", pattern) else PATH)
     )
 
 
-def ruled_out_without(pattern: str) -> Risk:
-    """The risks that no text has in which this glob, or regular expression, is not found."""
+def ruled_out_by_mismatch(pattern: str) -> Risk:
+    """Return the risks that a text cannot have if this glob or regular expression does not match it."""
     if found := re.fullmatch(r"\*?\[[!^](.+)\]\*?", pattern):
-        return ruled_out_by(f"^[{found[1]}]*$")
+        return ruled_out_by_match(f"^[{found[1]}]*$")
     if re.fullmatch(r"""\*?(?:\\'|"'")\*?""", pattern):  # the author is about to put it in single quotes
         return Risk.CODE
     bare = re.sub(r"""["'\\]""", "", pattern)
     return PATH if ".." in bare or bare in ("*/*", "/") else NONE
 
 
-Changes = dict[str, Value]
-_WINDOW = "@"  # holds "FIRST LAST": which of the numbered values are the positional parameters now
+class VariableScope:
+    """The variables of one function call. A branch records only its changes, so many variables do not slow it."""
 
-
-class Scope:
-    """A branch records only what it changes, so its cost does not grow with the number of variables."""
-
-    def __init__(self, caller: "Scope | None", variables: Changes, argument_count: int) -> None:
+    def __init__(self, caller: "VariableScope | None", variables: Changes, argument_count: int) -> None:
         self.caller = caller
         self.inherited: Changes = {}  # what it has read of its callers' variables
         self.locals = {_WINDOW}
-        self.is_live = True  # no longer, after `return` and the like
+        self.is_reachable = True  # False after `return` and the like
         self._values = ChainMap({}, {**variables, _WINDOW: Value(literal=f"0 {argument_count}")})
         self._numbered = argument_count
-        self._made_from: dict[str, str] = {}  # for those whose risks all came from one other variable
-        self._made_into: dict[str, list[str]] = {}
-        self._landings: dict[str, tuple[int, list[Changes]]] = {}
+        self._derived_from: dict[str, str] = {}  # the one variable that all its risks came from
+        self._derivatives: dict[str, list[str]] = {}
+        self._jump_targets: dict[str, tuple[int, list[Changes]]] = {}
 
     def get(self, key: str) -> Value:
         if key in self._values:
@@ -165,32 +170,32 @@ class Scope:
             self.inherited[key] = self.caller.get(key)
         return self.inherited[key]
 
-    def set(self, key: str, value: Value, made_from: str = "") -> None:
+    def set(self, key: str, value: Value, derived_from: str = "") -> None:
         self._values[key] = value
-        self._made_from[key] = made_from
-        for other in self._made_into.pop(key, ()):
-            self._made_from[other] = ""
-        if made_from:
-            self._made_into.setdefault(made_from, []).append(key)
+        self._derived_from[key] = derived_from
+        for other in self._derivatives.pop(key, ()):
+            self._derived_from[other] = ""
+        if derived_from:
+            self._derivatives.setdefault(derived_from, []).append(key)
 
     def forget_text(self, key: str) -> None:
         if self.get(key).literal is not None:
             self.set(key, UNKNOWN)
 
     def rule_out(self, key: str, risks: Risk) -> None:
-        """A test holds for what was made from the variable too, and if that is a plain copy, for its original."""
+        """Remove risks from a variable, from those derived from it and, if it is a plain copy, from its original."""
         value = self.get(key)
         if not value.risks & risks:
             return
         self._values[key] = value.without(risks)
-        for other in self._made_into.get(key, ()):
-            if self._made_from[other] == key:
+        for other in self._derivatives.get(key, ()):
+            if self._derived_from[other] == key:
                 self.rule_out(other, risks)
-        if (original := self._made_from.get(key)) and self.get(original) == value:
+        if (original := self._derived_from.get(key)) and self.get(original) == value:
             self.rule_out(original, risks)
 
     def positional_keys(self) -> list[str] | None:
-        """None if the branches have shifted by different amounts."""
+        """Return the keys of `$1`, `$2` and so on, or None if branches have shifted by different amounts."""
         window = self.get(_WINDOW).literal
         return [str(index + 1) for index in range(*map(int, window.split()))] if window else None
 
@@ -203,9 +208,9 @@ class Scope:
     def positional(self) -> list[Value]:
         if (keys := self.positional_keys()) is not None:
             return [self.get(key) for key in keys]
-        # Which argument is where is a guess now, and it is the numbers and names that a wrong guess would blame.
-        anything = either(self.get(str(index + 1)) for index in range(self._numbered)).altered()
-        return [anything.without(Risk.SUM | Risk.PROGRAM | Risk.CLIMB | Risk.IN_FOLDER)]
+        # The positions are unknown. Drop the risks that a wrong guess would falsely report for numbers and names.
+        anything = union(self.get(str(index + 1)) for index in range(self._numbered)).transformed()
+        return [anything.without(Risk.ARITHMETIC | Risk.PROGRAM | Risk.TRAVERSAL | Risk.IN_FOLDER)]
 
     def read(self, name: str) -> Value:
         if name.isdigit() and name != "0" and not self.key_of(name):
@@ -228,59 +233,55 @@ class Scope:
             self.set(str(self._numbered), value)
         self.set(_WINDOW, Value(literal=f"{first} {self._numbered}"))
 
-    def aside(self, follow: Callable[[], object]) -> Changes | None:
-        """Follows a way without taking it. Gives what it changes, or None if it leads elsewhere."""
+    def explore(self, walk: Callable[[], object]) -> Changes | None:
+        """Walk a branch without applying it. Return its changes, or None if it does not reach its end."""
         changes: Changes = {}
         self._values.maps.insert(0, changes)
-        was_live = self.is_live
-        follow()
+        was_reachable = self.is_reachable
+        walk()
         del self._values.maps[0]
-        is_live, self.is_live = self.is_live, was_live
-        return changes if is_live else None
+        is_reachable, self.is_reachable = self.is_reachable, was_reachable
+        return changes if is_reachable else None
 
-    def merge(self, ways: Iterable[Changes | None]) -> None:
-        """Goes on from where these ways meet."""
-        arriving = [way for way in ways if way is not None]
-        self.is_live = self.is_live and bool(arriving)
+    def merge(self, branches: Iterable[Changes | None]) -> None:
+        """Continue from where these branches meet."""
+        arriving = [branch for branch in branches if branch is not None]
+        self.is_reachable = self.is_reachable and bool(arriving)
         changed: dict[str, list[Value]] = {}
-        for way in arriving:
-            for key, value in way.items():
+        for branch in arriving:
+            for key, value in branch.items():
                 changed.setdefault(key, []).append(value)
         for key, values in changed.items():
-            self._values[key] = either(values if len(values) == len(arriving) else [*values, self.get(key)])
+            self._values[key] = union(values if len(values) == len(arriving) else [*values, self.get(key)])
 
-    def landing(self, leap: str, follow: Callable[[], object]) -> None:
-        """Follows code from which `break`, `continue` or `return` leaps to its end."""
-        outer = self._landings.copy()
-        leaps: list[Changes] = []
-        self._landings[leap] = len(self._values.maps), leaps
-        end = self.aside(follow)
-        self._landings = outer
-        self.merge([end, *leaps])
+    def jump_target(self, jump: str, walk: Callable[[], object]) -> None:
+        """Walk code whose end is where `break`, `continue` or `return` jumps to."""
+        outer = self._jump_targets.copy()
+        jumps: list[Changes] = []
+        self._jump_targets[jump] = len(self._values.maps), jumps
+        end = self.explore(walk)
+        self._jump_targets = outer
+        self.merge([end, *jumps])
 
-    def leap(self, leap: str) -> None:
-        if self.is_live and leap in self._landings:
-            depth, leaps = self._landings[leap]
-            leaps.append(dict(ChainMap(*self._values.maps[:-depth])))
-        self.is_live = False
+    def jump(self, jump: str) -> None:
+        if self.is_reachable and jump in self._jump_targets:
+            depth, jumps = self._jump_targets[jump]
+            jumps.append(dict(ChainMap(*self._values.maps[:-depth])))
+        self.is_reachable = False
 
     def changes(self) -> Changes:
-        """To what is not its own."""
+        """Return the changes to variables that are not local."""
         return {key: value for key, value in self._values.maps[0].items() if key not in self.locals}
 
 
-COMPARISONS = {"-eq", "-ne", "-lt", "-le", "-gt", "-ge"}
-Proof = dict[str, Risk] | None  # the risks that each variable is rid of, or None if this cannot happen
-
-
 def variable_in(word: Node | None) -> str | None:
-    """If the word is one variable and nothing else."""
+    """Return the variable's name, if the word is one variable and nothing else."""
     found = re.fullmatch(r'"?\$(?:(\w+)|\{(\w+)(?::?-|:?\?[^}]*)?\})"?', text_of(word).strip())
     return found[1] or found[2] if found else None
 
 
 def tokens_of(test: Node) -> Iterator[Node]:
-    """In a flat row, as the parser gets the precedence of || and =~ wrong."""
+    """Yield the tokens of a test as a flat list, because the parser gets the precedence of || and =~ wrong."""
     for child in test.children:
         if child.type in ("binary_expression", "unary_expression"):
             yield from tokens_of(child)
@@ -307,12 +308,14 @@ def one_of(proofs: list[Proof]) -> Proof:
     return found
 
 
-class Guards(NamedTuple):
-    scope: Scope
+class Conditions(NamedTuple):
+    """Works out which risks a test rules out when it holds, and when it does not."""
+
+    scope: VariableScope
     constants: Mapping[str, str]  # the script's globals, for `=~ $PATTERN`
 
     def assume(self, proof: Proof) -> None:
-        self.scope.is_live = self.scope.is_live and proof is not None
+        self.scope.is_reachable = self.scope.is_reachable and proof is not None
         for name, risks in (proof or {}).items():
             self.scope.rule_out(self.scope.key_of(name), risks)
 
@@ -325,7 +328,7 @@ class Guards(NamedTuple):
                 return self.proof(children[0], holds)
             case "list":
                 combine = all_of if (statement.children[1].type == "&&") == holds else one_of
-                # A side that is no test may have changed what an earlier one read, so nothing is impossible.
+                # A command in the list may change what an earlier test read, so no branch is impossible.
                 return combine([self.proof(child, holds) for child in children]) or {}
             case "test_command":
                 return self._of_test(list(tokens_of(statement)), holds)
@@ -341,7 +344,7 @@ class Guards(NamedTuple):
             text_of(statement),
         )
         # One good line satisfies grep, and the others can still hold code.
-        return {found[1] or found[3] or "": ruled_out_by(found[2]) & ~Risk.CODE} if found else {}
+        return {found[1] or found[3] or "": ruled_out_by_match(found[2]) & ~Risk.CODE} if found else {}
 
     def _of_test(self, tokens: list[Node], holds: bool) -> Proof:
         texts = [text_of(token) for token in tokens]
@@ -361,7 +364,7 @@ class Guards(NamedTuple):
                 return self.of_glob(tokens[0], "".join(pattern), holds == (operator != "!="))
             case [_, "=~", _]:
                 return self._of_regex(tokens[0], tokens[2], holds)
-            case [_, operator, _] if operator in COMPARISONS and holds:  # `[` fails on what is no number
+            case [_, operator, _] if operator in COMPARISONS and holds:  # `[` fails on a non-number
                 return {name: ALL for name in map(variable_in, tokens[::2]) if name}
         return {}
 
@@ -371,7 +374,7 @@ class Guards(NamedTuple):
             return self._of_membership(subject, text, holds)
         if holder := variable_in(pattern):
             text = self.scope.read(holder).literal or self.constants.get(holder, "")
-        return {name: ruled_out_by(text) if holds else ruled_out_without(text)}
+        return {name: ruled_out_by_match(text) if holds else ruled_out_by_mismatch(text)}
 
     def of_glob(self, subject: Node, pattern: str, holds: bool) -> Proof:
         name = variable_in(subject)
@@ -381,14 +384,14 @@ class Guards(NamedTuple):
         if literal is not None and re.fullmatch(r"""[\w*.:/=-]*|(["'])[\w.:/=-]*\1""", pattern):
             return {} if fnmatchcase(literal, bare) == holds else None
         if not holds:
-            return {name: ruled_out_without(pattern)}
+            return {name: ruled_out_by_mismatch(pattern)}
         is_fixed = not re.search(r"[*?\[(]", pattern) and not self._is_risky(pattern)
         if choices := re.fullmatch(r"@\([\w|.-]+\)|\+\((\[.+\])\)", pattern):
-            return {name: ruled_out_by(f"^{choices[1]}+$") if choices[1] else ALL}
+            return {name: ruled_out_by_match(f"^{choices[1]}+$") if choices[1] else ALL}
         return {name: ALL} if is_fixed else {}
 
     def _of_membership(self, subject: Node, pattern: str, holds: bool) -> Proof:
-        """As in `[[ " $allowed " == *" $name "* ]]`."""
+        """Return what a test such as `[[ " $allowed " == *" $name "* ]]` proves."""
         is_member = holds and not self._is_risky(text_of(subject))
         return dict.fromkeys(re.findall(r"\$\{?(\w+)", pattern), ALL) if is_member else {}
 

@@ -1,7 +1,4 @@
-"""The programs and settings that the code uses, and no tag declares.
-
-shellcheck's findings, if it is installed, less those that come of not knowing mcpsh.
-"""
+"""Rules for what the code uses and nothing defines: helpers, programs and settings. It also runs shellcheck."""
 
 import json
 import re
@@ -13,7 +10,7 @@ from pathlib import Path
 
 from tree_sitter import Node
 
-from mcpsh.authoring.check.code import Code, Finding
+from mcpsh.authoring.check.code import Finding, ScriptCode
 from mcpsh.base import text
 from mcpsh.base.errors import Location
 from mcpsh.calls.caller import REQUEST_VARIABLES
@@ -21,10 +18,10 @@ from mcpsh.calls.loaded import LoadedScript
 from mcpsh.schema import params
 from mcpsh.script import syntax
 from mcpsh.script.specs import sounds_secret
-from mcpsh.script.syntax import line_of, name_of, text_of, variables_read
+from mcpsh.script.syntax import line_of, name_of, text_of
 
 # Bash's builtins, and the programs that both Linux and macOS come with.
-_EVERYWHERE = """
+_STANDARD_COMMANDS = """
     alias bg bind break builtin caller cd command compgen complete continue coproc declare dirs disown echo enable
     eval exec exit export false fc fg getopts hash help history jobs kill let local logout mapfile popd printf pushd
     pwd read readarray readonly return set shift shopt source suspend test time times trap true type typeset ulimit
@@ -35,23 +32,27 @@ _EVERYWHERE = """
     uniq wc which whoami xargs yes
 """
 _USUAL_SETTINGS = {"USER", "LOGNAME", "COLUMNS", "LINES", "EDITOR", "PAGER"}
-_KEYWORDS = {"then", "else", "elif", "fi", "do", "done", "esac"}  # left over after what could not be parsed
+_KEYWORDS = {"then", "else", "elif", "fi", "do", "done", "esac"}  # these look like commands after a parse error
 _PROBE = re.compile(r"""(?:command +-\w*[vV]|type|hash|which) """)
 _PLATFORM = re.compile(r"\buname\b|\bOSTYPE\b")
 
+_CANNOT_FOLLOW_SOURCE = "SC1090,SC1091"  # every file that was really sourced is checked on its own
+_UNASSIGNED, _UNUSED = (2153, 2154), 2034
+_MAX_DATA_FLOW_LINES = 500  # shellcheck's data-flow analysis takes a minute on a few thousand
 
-def check_needs(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
+
+def check_requirements(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
     if not loaded.spec.is_legacy:
         yield from _unknown_helpers(loaded, code)
         yield from _undeclared_programs(loaded, code)
         yield from _undeclared_settings(loaded, code)
 
 
-def bound_variables(loaded: LoadedScript, code: Code) -> set[str]:
-    """The variables that the host assigns: parameters, settings and answers."""
+def _bound_variables(loaded: LoadedScript, code: ScriptCode) -> set[str]:
+    """Return the variables that mcpsh assigns: parameters, settings and answers."""
     names = {"MCP_ARGV", *REQUEST_VARIABLES, *(env.name for env in loaded.spec.env)}
-    names.update(param.name for entry in loaded.spec.entries for param in entry.params)
-    names.update(words[0] for entry in loaded.spec.entries for words in entry.asks)
+    names.update(param.name for tool in loaded.spec.entries for param in tool.params)
+    names.update(words[0] for tool in loaded.spec.entries for words in tool.asks)
     for part in code.fragments:
         for command in syntax.commands(part.node, "mcp_ask", "mcp_request"):
             words = syntax.arguments_of(command)
@@ -59,11 +60,11 @@ def bound_variables(loaded: LoadedScript, code: Code) -> set[str]:
     return names
 
 
-def _unknown_helpers(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
+def _unknown_helpers(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
     known = {*loaded.spec.requires, *loaded.manifest.functions, *code.functions}
     helpers = [function for function in loaded.manifest.functions if function.startswith("mcp_")]
     for part in code.checked:
-        for name, command in syntax.called(part.node):
+        for name, command in syntax.commands_run(part.node):
             if name.startswith("mcp_") and name not in known:
                 known.add(name)
                 meant = text.nearest(name, helpers, 0.8)
@@ -71,19 +72,19 @@ def _unknown_helpers(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
                 yield Finding("unknown-helper", part.locate(command), f"{name} is not a helper", fix)
 
 
-def _undeclared_programs(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
-    """`@requires` makes calls fail without the program, so it is no advice for one that the code can do without."""
+def _undeclared_programs(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
+    """Report programs that lack `@requires`. That tag makes calls fail without one, so optional ones are skipped."""
     functions = {*loaded.manifest.functions, *code.functions}
     probes = _Probes(code)
-    known = {*_EVERYWHERE.split(), *_KEYWORDS, *loaded.spec.requires, *functions}
+    known = {*_STANDARD_COMMANDS.split(), *_KEYWORDS, *loaded.spec.requires, *functions}
     known.update(name for part in code.reached for name in probes.programs_in(part.node))
-    for part in (part for part in code.reached if not part.node.has_error):  # there, any word may seem a command
-        for name, command in syntax.called(part.node):
+    for part in (part for part in code.reached if not part.node.has_error):  # any word may seem a command
+        for name, command in syntax.commands_run(part.node):
             if (
                 name in known
                 or name.startswith("mcp_")
-                or probes.decide(command)
-                or _has_a_stand_in(command, functions)
+                or probes.is_conditional(command)
+                or _has_fallback(command, functions)
             ):
                 continue
             known.add(name)
@@ -92,40 +93,40 @@ def _undeclared_programs(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
 
 
 class _Probes:
-    """The commands that ask whether a program is installed: `command -v jq`, or `have jq`, which does that."""
+    """Finds the commands that ask whether a program is installed: `command -v jq`, or a wrapper such as `have jq`."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: ScriptCode) -> None:
         self._wrappers = {
             name
             for _, body, name in code.functions.values()
             if any(_PROBE.match(text_of(each)) and "$" in text_of(each) for each in syntax.find(body, "command"))
         }
 
-    def _among(self, root: Node) -> Iterator[Node]:
+    def _probes_in(self, root: Node) -> Iterator[Node]:
         commands = syntax.find(root, "command")
         return (each for each in commands if name_of(each) in self._wrappers or _PROBE.match(text_of(each)))
 
     def programs_in(self, root: Node) -> Iterator[str]:
-        for probe in self._among(root):
+        for probe in self._probes_in(root):
             words = syntax.arguments_of(probe)
             if "$" in text_of(probe):
                 loops = (each for each in syntax.ancestors(probe) if each.type == "for_statement")
                 words += [word for loop in loops for word in loop.children_by_field_name("value")]
             yield from (text_of(word).strip("\"'") for word in words)
 
-    def decide(self, command: Node) -> bool:
-        """Whether it runs only in a branch that a probe, or the kind of system, has chosen."""
+    def is_conditional(self, command: Node) -> bool:
+        """Return whether the command runs only in a branch that a probe, or a test of the platform, has chosen."""
         for outer in syntax.ancestors(command):
             if outer.type not in ("if_statement", "case_statement", "list"):
                 continue
             tests = outer.children_by_field_name("condition") or outer.named_children[:1]
-            if any(any(self._among(test)) or _PLATFORM.search(text_of(test)) for test in tests):
+            if any(any(self._probes_in(test)) or _PLATFORM.search(text_of(test)) for test in tests):
                 return True
         return False
 
 
-def _has_a_stand_in(command: Node, functions: set[str]) -> bool:
-    """As both have in `md5sum f || md5 f`."""
+def _has_fallback(command: Node, functions: set[str]) -> bool:
+    """Return whether the command is one of two alternatives, as in `md5sum f || md5 f`."""
     outer = next((each for each in syntax.ancestors(command) if each.type != "redirected_statement"), None)
     if not outer or outer.type != "list" or outer.children[1].type != "||":
         return False
@@ -133,8 +134,8 @@ def _has_a_stand_in(command: Node, functions: set[str]) -> bool:
     return len(names) > 1 and not names & {"", ":", "echo", "printf", "true", "false", "exit", "return", *functions}
 
 
-def _undeclared_settings(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
-    given = bound_variables(loaded, code) | code.assigned | _USUAL_SETTINGS
+def _undeclared_settings(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
+    given = _bound_variables(loaded, code) | code.assigned_variables | _USUAL_SETTINGS
     given |= loaded.manifest.variables.keys() - loaded.environment.keys()  # made by `eval`, say
     reads: dict[str, list[tuple[Location, Node]]] = defaultdict(list)
     for part in code.reached:
@@ -143,14 +144,14 @@ def _undeclared_settings(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
                 reads[name].append((part.locate(node), node))
     for name, places in reads.items():
         cause = f"the setting {name} is not declared, and desktop clients pass on almost no environment"
-        yield Finding("missing-env", places[0][0], cause, _declaring(name, places))
+        yield Finding("missing-env", places[0][0], cause, _declaration_fix(name, places))
 
 
-def _declaring(name: str, reads: list[tuple[Location, Node]]) -> str:
-    """A setting that the code can do without must stay optional, or its calls would fail as not configured."""
+def _declaration_fix(name: str, reads: list[tuple[Location, Node]]) -> str:
+    """Suggest an `@env` tag. It is optional if the code can do without it, or calls would fail as not configured."""
     uses = [text_of(node.parent).strip() for _, node in reads]
     is_optional = any(re.match(r"\$\{\w+:?[-=+]", use) for use in uses) or any(_is_tested(node) for _, node in reads)
-    secret = " secret" * is_a_secrets_name(name)
+    secret = " secret" * is_secret_name(name)
     fix = f"Add `# @env {name}{'?' * is_optional}{secret}` to the header."
     if found := next(filter(None, (re.match(r"\$\{\w+([-=+])(?!\})", use) for use in uses)), None):
         fix += f" It is then empty rather than unset, so write ${{{name}:{found[1]}…}}, with a colon."
@@ -163,57 +164,47 @@ def _is_tested(variable: Node) -> bool:
     return bool(re.match(r"\[|test ", text_of(outer)) and re.search(rf"-[nz] +{value}|\[ +{value} +\]", text_of(outer)))
 
 
-def is_a_secrets_name(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     return sounds_secret(name) and not re.search("_(FILE|PATH|DIR|URL|ID)$|TOKENS", name)
 
 
-_CANNOT_FOLLOW_SOURCE = "SC1090,SC1091"  # every file that was really sourced is checked on its own
-_UNASSIGNED, _UNUSED = (2153, 2154), 2034
-_MOST_LINES_FOR_DATA_FLOW = 500  # that part of shellcheck takes a minute on a few thousand
-
-
-def check_shellcheck(loaded: LoadedScript, code: Code) -> Iterator[Finding]:
+def check_shellcheck(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
+    """Report shellcheck's findings, if it is installed, except false alarms about variables set or read elsewhere."""
     shellcheck = shutil.which("shellcheck")
     if not shellcheck:
         return
-    assigned = bound_variables(loaded, code) | code.assigned
-    used = {name for part in code.fragments for name, _ in variables_read(part.node)}
+    assigned = _bound_variables(loaded, code) | code.assigned_variables
+    used = {name for part in code.fragments for name, _ in syntax.variables_read(part.node)}
     for path, lines in _checked_lines(loaded, code).items():
-        done = _run(shellcheck, lines, path.parent, may_hurry=path not in code.serving_files)
+        done = _run_shellcheck(shellcheck, lines, path.parent, may_skip_data_flow=path not in code.serving_files)
         if done.returncode > 1:
-            yield Finding(
-                "SC0000",
-                Location(path),
-                f"shellcheck failed: {done.stderr.decode(errors='replace').strip()}",
-                "Update it.",
-            )
+            cause = f"shellcheck failed: {done.stderr.decode(errors='replace').strip()}"
+            yield Finding("SC0000", Location(path), cause, "Update it.")
             continue
         for comment in json.loads(done.stdout)["comments"]:
             number, message = comment["code"], comment["message"]
             subject = message.removeprefix("Possible misspelling: ").split()[0]
             if not ((number in _UNASSIGNED and subject in assigned) or (number == _UNUSED and subject in used)):
-                yield Finding(
-                    f"SC{number}",
-                    Location(path, comment["line"]),
-                    message,
-                    f"See https://www.shellcheck.net/wiki/SC{number}",
-                )
+                fix = f"See https://www.shellcheck.net/wiki/SC{number}"
+                yield Finding(f"SC{number}", Location(path, comment["line"]), message, fix)
 
 
-def _run(shellcheck: str, lines: list[str], folder: Path, may_hurry: bool) -> subprocess.CompletedProcess[bytes]:
+def _run_shellcheck(
+    shellcheck: str, lines: list[str], folder: Path, may_skip_data_flow: bool
+) -> subprocess.CompletedProcess[bytes]:
     def run(*options: str) -> subprocess.CompletedProcess[bytes]:
         command = [shellcheck, "--format=json1", "--shell=bash", f"--exclude={_CANNOT_FOLLOW_SOURCE}", *options, "-"]
         return subprocess.run(command, input="\n".join(lines).encode(), capture_output=True, cwd=folder)
 
-    if may_hurry and sum(line.strip()[:1] not in ("", "#") for line in lines) > _MOST_LINES_FOR_DATA_FLOW:
-        done = run("--extended-analysis=false", "--exclude=SC2086")  # which then blames safe variables too
+    if may_skip_data_flow and sum(line.strip()[:1] not in ("", "#") for line in lines) > _MAX_DATA_FLOW_LINES:
+        done = run("--extended-analysis=false", "--exclude=SC2086")  # SC2086 would blame safe variables
         if done.returncode <= 1:  # versions before 0.10 refuse the option
             return done
     return run()
 
 
-def _checked_lines(loaded: LoadedScript, code: Code) -> dict[Path, list[str]]:
-    """The author's files, with the functions that are not checked emptied."""
+def _checked_lines(loaded: LoadedScript, code: ScriptCode) -> dict[Path, list[str]]:
+    """Return the lines of the author's files, with the functions that are not checked blanked out."""
     files = {path: list(source.lines) for path, source in loaded.sources.items() if path not in code.libraries}
     checked = set(code.checked)
     for path, node, _ in (part for part in code.fragments if part.path in files and part not in checked):

@@ -1,14 +1,11 @@
-"""Code that means something else in a tool than it seems to, and code that cannot be checked at all.
-
-Failures that a model could not recover from: hidden as successes, or worded for someone else.
-"""
+"""Rules for common mistakes in a tool's code: shared files, hidden failures and unhelpful failure messages."""
 
 import re
 from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from mcpsh.authoring.check.code import Code, Finding, functions_of
+from mcpsh.authoring.check.code import Finding, ScriptCode, functions_of
 from mcpsh.base.errors import Location
 from mcpsh.script import syntax
 from mcpsh.script.specs import ScriptSpec
@@ -16,11 +13,28 @@ from mcpsh.script.syntax import Fragment, SyntaxTree, name_of, text_of
 
 _RESULT_HELPERS = ("mcp_set", "mcp_rows", "mcp_message", "mcp_link", "mcp_attach")
 _SUBSTITUTIONS = ("command_substitution", "process_substitution")
-_ALWAYS_WORK = {":", "true", "echo", "printf", "pwd", "basename", "dirname", "whoami", "uname", "hostname", "mcp_fail"}
+_NEVER_FAIL = {":", "true", "echo", "printf", "pwd", "basename", "dirname", "whoami", "uname", "hostname", "mcp_fail"}
 _FILTERS = {"base64", "cat", "cksum", "cut", "head", "rev", "sed", "sort", "tail", "tr", "uniq", "wc"}
 
+_SOUNDS_LIKE_FAILURE = re.compile(
+    r"""(?<!no\ )(?<!without\ )\b(?: error | failed | failure | invalid | denied | cannot | can't | could\ not | unable
+        | not\ found | no\ such | not\ allowed | missing | must\ be | is\ required | refused )\b
+        | "(?:success|ok|valid)\\?":\s*false""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_LISTS_FAILURES = re.compile(
+    r"""\b(?:errors?|failures?|raises|throws)\s*: | \b(?:fails|errors|returns\ an\ error)\ (?:with|if|when)\b
+        | \b(?:resource_not_found|stale_state|invalid_input|permission_denied|rate_limited|auth_required)\b""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_SETTING_NAME = re.compile(r"\w+_(TOKEN|KEY|SECRET|PASSWORD|URL|DIR|PATH|HOME|HOST|FILE)")
+_POINTS_ELSEWHERE = re.compile(
+    r"\b(?:see|refer to|check|read) (?:the |its |this )?(?:tool(?:'s)? )?description", re.IGNORECASE
+)
 
-def check_pitfalls(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
+
+def check_pitfalls(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
+    """Report code that cannot be parsed, `$$` in a path, and failures that a result helper swallows."""
     yield from _unparsed(spec, code)
     commands = (each for part in code.fragments for each in syntax.commands(part.node, "set", "shopt"))
     has_pipefail = any(re.search(r"-\w*o +pipefail", text_of(command)) for command in commands)
@@ -30,18 +44,18 @@ def check_pitfalls(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
             yield from _swallowed_failures(helper, part, code, has_pipefail)
 
 
-def _unparsed(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
-    stumbles = {}  # only the first in each function, and in each file's top level: it causes more
+def _unparsed(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
+    first_errors = {}  # one for each function and each file's top level, because one error causes more
     for part in code.checked:
-        if (part.path, part.function) not in stumbles and part.node.has_error:
-            stumbles[part.path, part.function] = Location(part.path, syntax.rejected_line(part.node))
-    for (_, function), where in stumbles.items():
+        if (part.path, part.function) not in first_errors and part.node.has_error:
+            first_errors[part.path, part.function] = Location(part.path, syntax.unparsable_line(part.node))
+    for (_, function), where in first_errors.items():
         cause = f"check cannot parse {function or 'the top-level code'} from about here, so it may miss faults in it"
         yield Finding("unparsed", where, cause, "Bash accepts it. Write it more plainly, or review it yourself.")
-    for entry in spec.entries:
-        for function in (each for each in functions_of(entry) if each not in code.functions):
+    for tool in spec.entries:
+        for function in (each for each in functions_of(tool) if each not in code.functions):
             cause = f"check cannot find the code of {function}, so it may miss faults in it"
-            yield Finding("unparsed", entry.where, cause, "Define it without eval, or review it yourself.")
+            yield Finding("unparsed", tool.where, cause, "Define it without eval, or review it yourself.")
 
 
 def _pids_in_paths(part: Fragment) -> Iterator[Finding]:
@@ -55,7 +69,7 @@ def _pids_in_paths(part: Fragment) -> Iterator[Finding]:
             yield Finding("pid-in-path", part.locate(node), cause, 'Put it in "$MCP_CALL_TMPDIR".')
 
 
-def _swallowed_failures(helper: Node, part: Fragment, code: Code, has_pipefail: bool) -> Iterator[Finding]:
+def _swallowed_failures(helper: Node, part: Fragment, code: ScriptCode, has_pipefail: bool) -> Iterator[Finding]:
     name, outer = name_of(helper), helper.parent
     words = helper.children
     if outer and outer.type == "redirected_statement":
@@ -82,8 +96,8 @@ def _substitutions(node: Node) -> Iterator[Node]:
             yield from _substitutions(child)
 
 
-def _can_fail(statement: Node, code: Code, is_fed: bool = False, within: tuple[str, ...] = ()) -> bool:
-    """No, if it only formats text or deals with its own failure, as in `grep -c x f || true`."""
+def _can_fail(statement: Node, code: ScriptCode, has_stdin: bool = False, within: tuple[str, ...] = ()) -> bool:
+    """Return False if the statement only formats text or handles its own failure, as in `grep -c x f || true`."""
     children = syntax.children_of(statement)
     match statement.type:
         case "command":
@@ -92,107 +106,86 @@ def _can_fail(statement: Node, code: Code, is_fed: bool = False, within: tuple[s
                 function = code.functions[name].node
                 body = function.child_by_field_name("body")
                 returns = any(syntax.commands(function, "return", "exit"))
-                return not body or returns or _can_fail(body, code, is_fed, (*within, name))
+                return not body or returns or _can_fail(body, code, has_stdin, (*within, name))
             if name == "date":
                 return not all(re.match(r"""['"]?\+|-u$|-I""", word) for word in words)
             if name == "jq":
                 return not any(re.fullmatch(r"-\w*n\w*", word) for word in words) or "--argjson" in words
-            return name not in _ALWAYS_WORK and not (name in _FILTERS and (is_fed or "<<<" in text_of(statement)))
+            return name not in _NEVER_FAIL and not (name in _FILTERS and (has_stdin or "<<<" in text_of(statement)))
         case "pipeline":
             return _any_can_fail(children, code, within)
         case "list" if statement.children[1].type == "||":
-            return _can_fail(children[-1], code, is_fed, within)
+            return _can_fail(children[-1], code, has_stdin, within)
         case "list":
-            return any(_can_fail(child, code, is_fed, within) for child in children)
+            return any(_can_fail(child, code, has_stdin, within) for child in children)
         case "compound_statement" | "subshell" | "else_clause" | "elif_clause" if children:
-            return _can_fail(children[-1], code, is_fed, within)
+            return _can_fail(children[-1], code, has_stdin, within)
         case "if_statement":
             clauses = [child for child in children if child.type.endswith("_clause")]
             lasts = [children[-len(clauses) - 1], *clauses]
-            return any(_can_fail(last, code, is_fed, within) for last in lasts)
+            return any(_can_fail(last, code, has_stdin, within) for last in lasts)
         case "redirected_statement":
-            return _can_fail(children[0], code, is_fed or "<<" in text_of(statement), within)
+            return _can_fail(children[0], code, has_stdin or "<<" in text_of(statement), within)
     return True
 
 
-def _any_can_fail(stages: list[Node], code: Code, within: tuple[str, ...] = ()) -> bool:
+def _any_can_fail(stages: list[Node], code: ScriptCode, within: tuple[str, ...] = ()) -> bool:
     return any(_can_fail(stage, code, index > 0, within) for index, stage in enumerate(stages))
 
 
-_SOUNDS_LIKE_FAILURE = re.compile(
-    r"""(?<!no\ )(?<!without\ )\b(?: error | failed | failure | invalid | denied | cannot | can't | could\ not | unable
-        | not\ found | no\ such | not\ allowed | missing | must\ be | is\ required | refused )\b
-        | "(?:success|ok|valid)\\?":\s*false""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_LISTS_FAILURES = re.compile(
-    r"""\b(?:errors?|failures?|raises|throws)\s*: | \b(?:fails|errors|returns\ an\ error)\ (?:with|if|when)\b
-        | \b(?:resource_not_found|stale_state|invalid_input|permission_denied|rate_limited|auth_required)\b""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_POINTS_ELSEWHERE = re.compile(
-    r"\b(?:see|refer to|check|read) (?:the |its |this )?(?:tool(?:'s)? )?description", re.IGNORECASE
-)
-
-
-def check_messages(spec: ScriptSpec, code: Code) -> Iterator[Finding]:
-    for entry in spec.entries:
-        if _LISTS_FAILURES.search(entry.description):
-            cause = f"the description of {entry.name} lists failures, which every request then pays for"
-            yield Finding(
-                "failures-in-description", entry.where, cause, "Explain each failure in its own message instead."
-            )
+def check_failure_messages(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
+    """Report failures that a model could not recover from: hidden as successes, or worded for someone else."""
+    for tool in spec.entries:
+        if _LISTS_FAILURES.search(tool.description):
+            cause = f"the description of {tool.name} lists failures, which every request then pays for"
+            fix = "Explain each failure in its own message instead."
+            yield Finding("failures-in-description", tool.where, cause, fix)
     yield from hidden_failures(spec, code)
     settings = {env.name for env in spec.env}
-    for path, body, _ in code.own_functions(entry.function for entry in spec.entries):
-        for message in _failure_messages(body):
-            where = Location(path, syntax.line_of(message))
+    for function in code.own_functions(tool.function for tool in spec.entries):
+        for message in _failure_messages(function.node):
+            where = function.locate(message)
             words = text_of(message)
             if message.type != "raw_string":  # an expanded variable shows its value, not its name
                 words = re.sub(r"\$\{[^}]*\}|\$\w+", "", words)
             for name in re.findall(r"\b[A-Z][A-Z0-9_]+\b", words):
-                if name in settings or re.fullmatch(
-                    r"\w+_(TOKEN|KEY|SECRET|PASSWORD|URL|DIR|PATH|HOME|HOST|FILE)", name
-                ):
+                if name in settings or _SETTING_NAME.fullmatch(name):
                     fix = "Say what the model should do, such as tell the user. Name the variable with mcp_log."
                     yield Finding("failure-wording", where, f"the message names {name}, which a model cannot set", fix)
             if _POINTS_ELSEWHERE.search(words):
-                yield Finding(
-                    "failure-wording",
-                    where,
-                    "the message points to the description",
-                    "Say the next step in the message.",
-                )
+                cause = "the message points to the description"
+                yield Finding("failure-wording", where, cause, "Say the next step in the message.")
 
 
 def hidden_failures(spec: ScriptSpec, tree: SyntaxTree) -> Iterator[Finding]:
-    for path, body, _ in filter(None, (tree.functions.get(entry.function) for entry in spec.entries)):
-        for ending in syntax.commands(body, "return", "exit"):
-            printed = _printed_before(ending)
-            if _status(ending) in ("0", "") and any(_SOUNDS_LIKE_FAILURE.search(text_of(word)) for word in printed):
-                cause = f"`{text_of(ending)}` after a failure message reports a success"
-                yield Finding(
-                    "hidden-failure", Location(path, syntax.line_of(ending)), cause, "Use `return 1`, or mcp_fail."
-                )
+    """Report each `return` or `exit` that follows a failure message and yet succeeds."""
+    for function in filter(None, (tree.functions.get(tool.function) for tool in spec.entries)):
+        for exit_command in syntax.commands(function.node, "return", "exit"):
+            printed = _printed_before(exit_command)
+            if _exit_status(exit_command) in ("0", "") and any(
+                _SOUNDS_LIKE_FAILURE.search(text_of(word)) for word in printed
+            ):
+                cause = f"`{text_of(exit_command)}` after a failure message reports a success"
+                yield Finding("hidden-failure", function.locate(exit_command), cause, "Use `return 1`, or mcp_fail.")
 
 
-def _status(ending: Node) -> str:
-    return "".join(map(text_of, syntax.arguments_of(ending)))
+def _exit_status(exit_command: Node) -> str:
+    return "".join(map(text_of, syntax.arguments_of(exit_command)))
 
 
-def _printed_before(ending: Node) -> list[Node]:
-    """The words of the `echo` or `printf` that runs just before, passing over comments and logging."""
-    before = ending.prev_named_sibling
-    while before and (before.type == "comment" or syntax.name_of(before) in ("log", "mcp_log")):
+def _printed_before(exit_command: Node) -> list[Node]:
+    """Return the words of the `echo` or `printf` that runs just before, passing over comments and logging."""
+    before = exit_command.prev_named_sibling
+    while before and (before.type == "comment" or name_of(before) in ("log", "mcp_log")):
         before = before.prev_named_sibling
     while before and before.type in ("redirected_statement", "list"):
         before = before.child_by_field_name("body") or before.named_children[-1]
-    return syntax.arguments_of(before) if before and syntax.name_of(before) in ("echo", "printf", "jq") else []
+    return syntax.arguments_of(before) if before and name_of(before) in ("echo", "printf", "jq") else []
 
 
 def _failure_messages(body: Node) -> Iterator[Node]:
     for command in syntax.commands(body, "mcp_fail"):
         yield from syntax.arguments_of(command)[1:]
-    for ending in syntax.commands(body, "return", "exit"):
-        if _status(ending) not in ("0", ""):
-            yield from _printed_before(ending)
+    for exit_command in syntax.commands(body, "return", "exit"):
+        if _exit_status(exit_command) not in ("0", ""):
+            yield from _printed_before(exit_command)

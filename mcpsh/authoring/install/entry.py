@@ -115,7 +115,7 @@ def for_entry(client: ClientApp, scripts: list[LoadedScript], earlier: str) -> s
 
 def _needed_folders(scripts: list[LoadedScript]) -> set[str]:
     """Those of the programs that the scripts declare or run, and of their interpreters."""
-    names = [name for each in scripts for name in (*each.spec.requires, *SyntaxTree(each.sources).programs())]
+    names = [name for each in scripts for name in (*each.spec.requires, *SyntaxTree(each.sources).external_commands())]
     folders = set()
     for program in filter(None, map(shutil.which, names)):  # which grows as it goes
         folders.add(os.path.dirname(os.path.abspath(program)))

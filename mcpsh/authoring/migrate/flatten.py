@@ -313,7 +313,7 @@ class _Names(NamedTuple):
 
 def names_used(code: str) -> set[str]:
     root = syntax.parse(code)
-    uses = {name for name, _ in syntax.called(root)} | {f"${name}" for name, _ in syntax.variables_read(root)}
+    uses = {name for name, _ in syntax.commands_run(root)} | {f"${name}" for name, _ in syntax.variables_read(root)}
     for command in syntax.commands(root, "trap", "eval", "let"):  # these take code as text
         uses.update(re.findall(r"\$?\w+", text_of(command).replace("${", "$")))
     if root.has_error:

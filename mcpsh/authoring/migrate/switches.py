@@ -95,7 +95,7 @@ class _ListChoice:
                 yield where, "under a condition"
             if function and _is_called_conditionally(name_of(function), self._tree):
                 yield where, f"by {name_of(function)}"
-            for command, _ in syntax.called(node):
+            for command, _ in syntax.commands_run(node):
                 if command not in _FINDS_A_PATH:
                     yield where, f"by {command}"
             for other in read:
