@@ -1,15 +1,12 @@
-"""Help for whoever writes a script: check, migrate and install.
-
-The `@env` settings that whoever starts a server gives it: a client's entry, or a bundle's form.
-"""
+"""The commands for a script's author: `check`, `migrate`, `install` and `bundle`."""
 
 from mcpsh.calls.loaded import LoadedScript
 from mcpsh.config.resolving import Config
 from mcpsh.script.specs import Env
 
 
-def declared(config: Config, scripts: list[LoadedScript]) -> list[Env]:
-    """Less those that the .toml file sets. One value cannot stand for two scripts' defaults."""
+def declared_settings(config: Config, scripts: list[LoadedScript]) -> list[Env]:
+    """Return the `@env` settings that the .toml file does not set. If two scripts' defaults differ, there is none."""
     by_name: dict[str, Env] = {}
     for served, script in zip(config.scripts, scripts, strict=True):
         for env in (env for env in script.spec.env if env.name not in served.env):

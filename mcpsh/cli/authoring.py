@@ -1,9 +1,4 @@
-"""`mcpsh new`
-
-`mcpsh check`
-
-`mcpsh migrate`
-"""
+"""The commands that write or examine a script: `mcpsh new`, `mcpsh check` and `mcpsh migrate`."""
 
 import json
 import re
@@ -15,7 +10,7 @@ import click
 
 from mcpsh.authoring import check, migrate
 from mcpsh.authoring.check.code import Finding
-from mcpsh.authoring.migrate import writing
+from mcpsh.authoring.migrate import tagging
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
 from mcpsh.base.redactor import Redactor
@@ -95,7 +90,7 @@ def check_command(config: Config, as_json: bool, strict: bool) -> None:
         ]
         click.echo(json.dumps(redactor.mask_json(rows), indent=2))
     else:
-        for finding, *repeats in _grouped(findings):
+        for finding, *repeats in _group_repeats(findings):
             severity = terminal.styled(finding.severity, "red" if finding.severity == "error" else "yellow")
             heading = f"{terminal.near(finding.where)}: {severity}: {finding.cause} [{finding.rule}]"
             also = f"\n  also on line(s) {', '.join(str(each.where.line) for each in repeats)}" if repeats else ""
@@ -108,8 +103,8 @@ def check_command(config: Config, as_json: bool, strict: bool) -> None:
     sys.exit(int(bool(errors or (strict and findings))))
 
 
-def _grouped(findings: list[Finding]) -> list[list[Finding]]:
-    """Those that say the same of one file."""
+def _group_repeats(findings: list[Finding]) -> list[list[Finding]]:
+    """Group the findings that differ only in their line."""
     groups: dict[Finding, list[Finding]] = {}
     for finding in findings:
         groups.setdefault(finding._replace(where=Location(finding.where.file)), []).append(finding)
@@ -117,7 +112,7 @@ def _grouped(findings: list[Finding]) -> list[list[Finding]]:
 
 
 def _findings(config: Config, redactor: Redactor) -> list[Finding]:
-    """A script that does not load hides nothing of the others."""
+    """Check every script. One that does not load does not stop the checks of the others."""
     findings, scripts = [], []
     for script in config.scripts:
         try:
@@ -156,15 +151,15 @@ def migrate_command(config: Config, output: Path | None) -> None:
         raise McpshError(f"{script} has a @sandbox, which the port would lose", fix)
     output = output or script.resolve().with_name(f"{script.resolve().stem}.mcpsh.sh")
     content, notes = migrate.rewrite(old, output.resolve())
-    with files.on_trial(output, content) as trial:
+    with files.temporary_script(output, content) as trial:
         try:
             new = load_scripts(config._replace(scripts=[served._replace(path=trial)]), Redactor())[0].spec
-            faults = list(writing.differences(old.spec, new))
+            faults = list(tagging.differences(old.spec, new))
         except ScriptError as error:
             faults = list(error.diagnostics)
     _report("Worth a look, in the original:", notes)
     if faults:
-        faults = [_placed(fault, trial, output, content) for fault in faults]
+        faults = [_quote_port_line(fault, trial, output, content) for fault in faults]
         _report("Nothing was written, because the port would not serve what the original does:", faults)
         sys.exit(1)
     files.create_script(output, content)
@@ -174,8 +169,8 @@ def migrate_command(config: Config, output: Path | None) -> None:
         click.echo("Tools with @param tags now refuse unknown arguments.")
 
 
-def _placed(fault: Diagnostic, trial: Path, output: Path, content: str) -> Diagnostic:
-    """The port is gone, so a fault in it quotes its line."""
+def _quote_port_line(fault: Diagnostic, trial: Path, output: Path, content: str) -> Diagnostic:
+    """Return the fault with its line of the port quoted, because that file has been deleted."""
     where, cause, fix = fault
     cause = cause.replace(trial.name, output.name)
     if where.file.name != trial.name:

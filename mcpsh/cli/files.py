@@ -1,4 +1,4 @@
-"""Writing the user's files so that nothing of theirs is lost."""
+"""Writes the user's files so that nothing of theirs is lost."""
 
 import itertools
 import os
@@ -15,59 +15,25 @@ from mcpsh.base.errors import McpshError
 
 
 def create_script(path: Path, content: str) -> None:
-    """If this fails, it leaves nothing."""
-    with _undoable() as undo:
+    """Create an executable file and its folders. It never overwrites, and leaves nothing behind if it fails."""
+    with _cleanup_stack() as undo:
         _create_script(path, content, undo)
         undo.pop_all()
 
 
 @contextmanager
-def on_trial(path: Path, content: str) -> Iterator[Path]:
-    """A hidden script beside where `path` would be. It is removed again, and so is each folder made for it."""
+def temporary_script(path: Path, content: str) -> Iterator[Path]:
+    """Create a hidden script beside where `path` would be. Remove it afterwards, with any folder made for it."""
     if os.path.lexists(path):
-        raise _exists(path)
+        raise _exists_error(path)
     trial = path.with_name(f".mcpsh-trial-{os.getpid()}.sh")
-    with _undoable() as undo:
+    with _cleanup_stack() as undo:
         _create_script(trial, content, undo)
         yield trial
 
 
-@contextmanager
-def _undoable() -> Iterator[ExitStack]:
-    """Its callbacks run even if a signal ends the command."""
-    with ExitStack() as handlers, ExitStack() as undo:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            handlers.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
-        yield undo
-
-
-def _create_script(path: Path, content: str, undo: ExitStack) -> None:
-    try:
-        for folder in reversed(path.parents):
-            if not folder.is_dir():
-                folder.mkdir()
-                undo.callback(_remove_if_empty, folder)
-        with _created(path, 0o777) as file:
-            undo.callback(path.unlink, missing_ok=True)
-            file.write(content.encode())
-    except FileExistsError as error:
-        raise _exists(error.filename) from None
-    except OSError as error:
-        fix = "Choose a folder that you may write to."
-        raise McpshError(f"cannot write {path}: {error.strerror}", fix) from None
-
-
-def _exists(path: Path) -> McpshError:
-    return McpshError(f"{path} already exists", "Choose another name, or move it away.")
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
-
-
 def replace_with_backup(path: Path, content: bytes) -> Path | None:
-    """Returns the backup, if there was a file."""
+    """Replace the file, and return the path of its backup if it existed."""
     backup = None
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
@@ -76,14 +42,14 @@ def replace_with_backup(path: Path, content: bytes) -> Path | None:
         )
         backup = next(name for name in names if not os.path.lexists(name))
         old = path.read_bytes()
-        with _created(backup, path.stat().st_mode & 0o777) as file:
+        with _open_new(backup, path.stat().st_mode & 0o777) as file:
             file.write(old)
-    replace(path, content)
+    write_atomically(path, content)
     return backup
 
 
-def replace(path: Path, content: bytes) -> None:
-    """Atomically, keeping the file's mode and its owner. A new one is private, as it may come to hold secrets."""
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replace the file, keeping its mode and owner. A new file is private, as it may come to hold secrets."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
@@ -101,5 +67,39 @@ def replace(path: Path, content: bytes) -> None:
         raise
 
 
-def _created(path: Path, mode: int) -> BinaryIO:
+@contextmanager
+def _cleanup_stack() -> Iterator[ExitStack]:
+    """Yield an ExitStack whose callbacks run even if a signal ends the command."""
+    with ExitStack() as handlers, ExitStack() as undo:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            handlers.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
+        yield undo
+
+
+def _create_script(path: Path, content: str, undo: ExitStack) -> None:
+    try:
+        for folder in reversed(path.parents):
+            if not folder.is_dir():
+                folder.mkdir()
+                undo.callback(_remove_if_empty, folder)
+        with _open_new(path, 0o777) as file:
+            undo.callback(path.unlink, missing_ok=True)
+            file.write(content.encode())
+    except FileExistsError as error:
+        raise _exists_error(error.filename) from None
+    except OSError as error:
+        fix = "Choose a folder that you may write to."
+        raise McpshError(f"cannot write {path}: {error.strerror}", fix) from None
+
+
+def _exists_error(path: Path) -> McpshError:
+    return McpshError(f"{path} already exists", "Choose another name, or move it away.")
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _open_new(path: Path, mode: int) -> BinaryIO:
     return open(path, "xb", opener=partial(os.open, mode=mode))

@@ -1,7 +1,4 @@
-"""`mcpsh install`
-
-`mcpsh bundle`
-"""
+"""The commands that give a server to a client: `mcpsh install` and `mcpsh bundle`."""
 
 import os
 import shlex
@@ -11,10 +8,10 @@ from urllib.parse import urlsplit
 import click
 
 from mcpsh.authoring import bundle
-from mcpsh.authoring.bundle.contents import Contents
-from mcpsh.authoring.install import Local, Remote, client_file, clients
+from mcpsh.authoring.bundle.contents import BundleContents
+from mcpsh.authoring.install import LocalServer, RemoteServer, client_file, clients
 from mcpsh.authoring.install.client_file import ClientFile
-from mcpsh.authoring.install.clients import CLIENTS, Target, plain_name
+from mcpsh.authoring.install.clients import CLIENTS, InstallTarget, plain_name
 from mcpsh.base import __version__, text
 from mcpsh.base.errors import McpshError
 from mcpsh.base.redactor import Redactor
@@ -34,7 +31,7 @@ _TOKEN = variable("token")
 @click.option("--print", "only_prints", is_flag=True, help="Print the config snippet, and change nothing.")
 @click.option("--name", help="The entry's name.  [default: the server's]")
 @click.option(
-    "--env", "asked", multiple=True, metavar="NAME[=VALUE]", help="Store this value, even a secret's. Repeatable."
+    "--env", "env_options", multiple=True, metavar="NAME[=VALUE]", help="Store this value, even a secret's. Repeatable."
 )
 @click.option("--config", "path", type=options.FILE, help="The file to edit.  [default: the client's, for this user]")
 @click.option("--portable", is_flag=True, help="Write the project's file, with nothing of this machine in the entry.")
@@ -47,7 +44,7 @@ def install_command(
     client_name: str,
     only_prints: bool,
     name: str | None,
-    asked: tuple[str, ...],
+    env_options: tuple[str, ...],
     path: Path | None,
     portable: bool,
     url: str | None,
@@ -59,59 +56,63 @@ def install_command(
     The entry starts from any folder with an empty environment. Flags such as --read-only are passed on to
     `mcpsh serve`, and --cwd defaults to the present folder. The client's file is backed up before it changes.
     """
-    where = clients.choose(client_name, path, portable)
-    client, server = where.client, _server(where, config, asked, url, token_env)
-    if isinstance(server, Local) and not (force or only_prints):
+    target = clients.choose_target(client_name, path, portable)
+    client, server = target.client, _server_to_install(target, config, env_options, url, token_env)
+    if isinstance(server, LocalServer) and not (force or only_prints):
         server.load_as_installed(name)
     scripts, registry = inspect_scripts(server.config) if config.scripts else ([], None)
     name = client.name_for(name or (registry.name if registry else str(urlsplit(url).hostname)))
     fresh = server.draft(scripts, {})
     snippet = client_file.snippet(client.table, name, fresh.content, client.is_toml)
-    if only_prints or not where.file:
+    if only_prints or not target.file:
         click.echo(snippet)
-        if not where.file:
+        if not target.file:
             terminal.remark(f"Nothing was written: {client_name} runs on Windows, outside WSL.", "yellow")
             _advise([f"Paste this into {client.on_windows}, or give that file's path with --config.", *fresh.advice])
         return
     try:
-        file = ClientFile(where.file, client.table, client.is_toml)
+        file = ClientFile(target.file, client.table, client.is_toml)
         old = file.servers.get(name, {})
-        if not (force or old == {} or server.is_in(old)):
+        if not (force or old == {} or server.matches(old)):
             fix = "Choose a --name, or replace it with --force."
-            raise McpshError(f"{where.file} has another server called {name}", fix)
+            raise McpshError(f"{target.file} has another server called {name}", fix)
         draft = fresh if force else server.draft(scripts, old)
         if draft.content == old:
-            click.echo(f"{name} is already in {where.file}. Nothing changed.")
+            click.echo(f"{name} is already in {target.file}. Nothing changed.")
         else:
-            backup = files.replace_with_backup(where.file, file.with_server(name, draft.content))
-            click.echo(f"Wrote {name} to {where.file}. Restart {client_name}.")
+            backup = files.replace_with_backup(target.file, file.with_server(name, draft.content))
+            click.echo(f"Wrote {name} to {target.file}. Restart {client_name}.")
             if backup:
                 click.echo(f"The old file is kept as {backup}.")
     except (OSError, ValueError) as error:
         click.echo(snippet)
         fix = "Mend the file, or paste the snippet above into it."
-        raise McpshError(f"{where.file} was left untouched: {error}", fix) from None
+        raise McpshError(f"{target.file} was left untouched: {error}", fix) from None
     if draft.kept:
         click.echo(f"Kept from the earlier entry: {shlex.join(draft.kept)}. --force starts afresh.")
     _advise(draft.advice)
 
 
-def _server(
-    where: Target, config: Config, asked: tuple[str, ...], url: str | None, token_env: str | None
-) -> Local | Remote:
-    typed = options.given_again(config)
+def _server_to_install(
+    target: InstallTarget, config: Config, env_options: tuple[str, ...], url: str | None, token_env: str | None
+) -> LocalServer | RemoteServer:
+    typed = options.given_flags(config)
     if url is not None:
-        if for_serve := [each for each in typed if each not in ("--timeout", "--job-wait")] + ["--env"] * bool(asked):
+        if for_serve := [each for each in typed if each not in ("--timeout", "--job-wait")] + ["--env"] * bool(
+            env_options
+        ):
             raise click.UsageError(f"{for_serve[0]} cannot go with --url. Set it where that server is started.")
-        return Remote(where.client, config, url, _TOKEN if token_env is None and os.environ.get(_TOKEN) else token_env)
+        return RemoteServer(
+            target.client, config, url, _TOKEN if token_env is None and os.environ.get(_TOKEN) else token_env
+        )
     if token_env is not None:
         raise click.UsageError("--token-env goes only with --url.")
     if not config.scripts:
         raise click.UsageError("Missing argument 'SCRIPT...'. Give a script, or --url.")
-    stored = dict(map(_asked_value, asked))
-    for name in (name for name in options.only_in_variables() if variable(name) not in stored):
+    stored = dict(map(_parse_env_option, env_options))
+    for name in (name for name in options.set_only_in_environment() if variable(name) not in stored):
         _advise([f"{variable(name)} is set here, but is not passed on. For that, give {flag(name)}."])
-    return Local(where, config, typed, stored)
+    return LocalServer(target, config, typed, stored)
 
 
 def _advise(advice: list[str]) -> None:
@@ -119,7 +120,7 @@ def _advise(advice: list[str]) -> None:
         terminal.remark(words, "yellow")
 
 
-def _asked_value(words: str) -> tuple[str, str]:
+def _parse_env_option(words: str) -> tuple[str, str]:
     name, sign, value = words.partition("=")
     if not name.isidentifier() or not (sign or os.environ.get(name)):
         raise click.UsageError(f"--env {name} has no value. Write NAME=VALUE, or export NAME first.")
@@ -142,13 +143,13 @@ def bundle_command(
 
     Flags such as --read-only hold for the bundle's server. A copy of its files is loaded first, to prove it whole.
     """
-    given = options.given_again(config)
-    config = bundle.settled(config, given)
+    given = options.given_flags(config)
+    config = bundle.bundle_config(config, given)
     scripts, registry = inspect_scripts(config)
-    contents = Contents(config, scripts, include, exclude)
-    bundle.prove(config, contents, scripts, lambda moved: load_scripts(moved, Redactor()))
+    contents = BundleContents(config, scripts, include, exclude)
+    bundle.verify(config, contents, scripts, lambda moved: load_scripts(moved, Redactor()))
     output = output or Path(f"{plain_name(registry.name)}.mcpb")
-    bundle.write(output, config, given, scripts, registry, contents, author)
+    bundle.write_bundle(output, config, given, scripts, registry, contents, author)
     click.echo(f"Wrote {output}, with mcpsh {__version__} and:")
     for file in contents.files:
         click.echo(f"  {file.relative_to(contents.root)}")
@@ -156,7 +157,7 @@ def bundle_command(
         terminal.remark(f"Left out {text.one_line(os.path.relpath(path))}.", "yellow")
     for path in (path for path in exclude if not os.path.lexists(path)):
         terminal.remark(f"--exclude {text.one_line(str(path))} matches nothing. Check the list above.", "yellow")
-    for name in options.only_in_variables():
+    for name in options.set_only_in_environment():
         terminal.remark(f"{variable(name)} is set here, but does not hold for the bundle.", "yellow")
     if programs := dict.fromkeys(
         name for script in scripts for name in script.spec.requires if not name.startswith(".")

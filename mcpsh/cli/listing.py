@@ -1,7 +1,4 @@
-"""A server's reference page in Markdown, made from its lists as a client gets them.
-
-`mcpsh list`
-"""
+"""`mcpsh list`: prints a server's lists, as a client gets them, in a table, as JSON or as a Markdown page."""
 
 import json
 import logging
@@ -31,95 +28,6 @@ _TRAITS = {
     ("openWorldHint", False): "closed-world",
 }
 
-
-def address(entry: Json) -> str:
-    return str(entry.get("uri") or entry.get("uriTemplate") or entry["name"])
-
-
-def traits_of(entry: Json) -> list[str]:
-    return [trait for (hint, value), trait in _TRAITS.items() if entry.get("annotations", {}).get(hint) is value]
-
-
-def fields(entry: Json, key: str = "inputSchema") -> list[tuple[str, Json, bool]]:
-    """The name and schema of each argument or returned field, and whether it is required."""
-    if key == "inputSchema" and "arguments" in entry:
-        return [
-            (each["name"], {"type": "string", "description": each.get("description", "")}, each["required"])
-            for each in entry["arguments"]
-        ]
-    schema = entry.get(key, {})
-    properties = schema.get("properties", {}).items()
-    return [
-        (name, part if isinstance(part, dict) else {}, name in schema.get("required", ())) for name, part in properties
-    ]
-
-
-def type_of(part: Json) -> str:
-    stated = part.get("type", "any")
-    if stated == "array" and isinstance(part.get("items"), dict):
-        return f"{type_of(part['items'])}[]"
-    return stated if isinstance(stated, str) else "|".join(stated)
-
-
-def markdown_page(listed: Json) -> str:
-    parts = ["# {name} {version}".format(**listed["serverInfo"]), listed.get("instructions")]
-    sections = {
-        "Tools": listed["tools"],
-        "Prompts": listed["prompts"],
-        "Resources": listed["resources"] + listed["resourceTemplates"],
-    }
-    for heading, entries in sections.items():
-        if entries:
-            parts.append(f"## {heading}")
-        for entry in entries:
-            parts += _entry(entry)
-    return "\n\n".join(filter(None, [*parts, *_failure_contract()]))
-
-
-def _entry(entry: Json) -> Iterator[str]:
-    yield f"### `{address(entry)}`"
-    yield entry.get("description", "")
-    if traits_of(entry):
-        yield ", ".join(traits_of(entry)).capitalize() + "."
-    for heading, key in (("Parameter", "inputSchema"), ("Returns", "outputSchema")):
-        rows = [
-            (f"`{name}`", describe_schema(part), _presence(part, required), part.get("description", ""))
-            for name, part, required in fields(entry, key)
-        ]
-        yield _table((heading, "Value", "Required", "Description"), rows) if rows else ""
-
-
-def _presence(part: Json, required: bool) -> str:
-    return "yes" if required else f"no, default `{jsontext.compact(part['default'])}`" if "default" in part else "no"
-
-
-def _failure_contract() -> Iterator[str]:
-    yield "## Failures"
-    yield (
-        "A tool that fails gives a result with `isError: true`, whose first text block says what to do next. "
-        f'`_meta["{failures.META_KEY}"]` holds its `class`, `code`, `correlationId` and `agentGuidance`. '
-        "Retry only if `retryable` is true and the tool is idempotent, and not before `retryNotBefore`. "
-        "A tool may add codes of its own, so dispatch on `class`."
-    )
-    rows = [
-        (
-            ", ".join(f"`{code}`" for code, its in failures.OUTCOMES.items() if its is outcome),
-            outcome.failure_class,
-            outcome.guidance,
-            logging.getLevelName(outcome.level),
-        )
-        for outcome in dict.fromkeys(failures.OUTCOMES.values())
-    ]
-    yield _table(("Code", "Class", "What to do", "Logged at"), rows)
-
-
-def _table(headings: tuple[str, ...], rows: Iterable[Iterable[str]]) -> str:
-    lines = (headings, ["---"] * len(headings), *rows)
-    return "\n".join(
-        "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in line) + " |" for line in lines
-    )
-
-
 Row = tuple[str, str, list[str], str]  # kind, name, arguments, summary
 
 
@@ -148,7 +56,7 @@ def list_command(config: Config, as_json: bool, markdown: bool) -> None:
     if as_json:
         click.echo(json.dumps(listed, indent=2))
     elif markdown:
-        click.echo(markdown_page(listed))
+        click.echo(_markdown_page(listed))
     elif sys.stdout.isatty():
         _print_table(listed["serverInfo"], _rows(lists, registry))
     else:
@@ -157,20 +65,20 @@ def list_command(config: Config, as_json: bool, markdown: bool) -> None:
 
 
 def _rows(lists: Json, registry: Registry) -> Iterator[Row]:
-    for key, entries in lists.items():
-        for entry in entries:
-            traits = [trait for trait in traits_of(entry) if trait in ("read-only", "destructive")]
-            if key == "tools" and (tool := registry.find("tool", entry["name"])):
+    for key, items in lists.items():
+        for item in items:
+            traits = [trait for trait in _traits_of(item) if trait in ("read-only", "destructive")]
+            if key == "tools" and (tool := registry.find("tool", item["name"])):
                 traits += ["asks first"] * bool(tool.confirm) + ["job"] * bool(tool.background)
                 traits += [f"needs {' '.join(tool.scopes)}"] * bool(tool.scopes)
             kind = ", ".join(["resource" if key.startswith("resource") else key.removesuffix("s"), *traits])
-            arguments = [_argument(*field) for field in fields(entry)]
-            summary = " ".join(entry.get("description", "").partition("\n\n")[0].split())
-            yield kind, text.one_line(address(entry)), arguments, text.one_line(summary)
+            arguments = [_argument(*field) for field in _fields(item)]
+            summary = " ".join(item.get("description", "").partition("\n\n")[0].split())
+            yield kind, text.one_line(_address(item)), arguments, text.one_line(summary)
 
 
 def _argument(name: str, part: Json, required: bool) -> str:
-    kind = text.shorten("|".join(map(as_word, part.get("enum", ()))), 30) or type_of(part)
+    kind = text.shorten("|".join(map(as_word, part.get("enum", ()))), 30) or _type_of(part)
     default = f" = {text.shorten(jsontext.compact(part['default']), 20)}" if "default" in part else ""
     return text.one_line(f"{name}{'' if required else '?'}: {kind}{default}")
 
@@ -190,3 +98,91 @@ def _print_table(server: Json, rows: Iterator[Row]) -> None:
             Text.assemble((name, "bold cyan"), "\n", (kind, "dim")), Text("\n".join(arguments)), Text(summary)
         )
     Console().print(table)
+
+
+def _markdown_page(listed: Json) -> str:
+    parts = ["# {name} {version}".format(**listed["serverInfo"]), listed.get("instructions")]
+    sections = {
+        "Tools": listed["tools"],
+        "Prompts": listed["prompts"],
+        "Resources": listed["resources"] + listed["resourceTemplates"],
+    }
+    for heading, items in sections.items():
+        if items:
+            parts.append(f"## {heading}")
+        for item in items:
+            parts += _markdown_item(item)
+    return "\n\n".join(filter(None, [*parts, *_failure_contract()]))
+
+
+def _markdown_item(item: Json) -> Iterator[str]:
+    yield f"### `{_address(item)}`"
+    yield item.get("description", "")
+    if _traits_of(item):
+        yield ", ".join(_traits_of(item)).capitalize() + "."
+    for heading, key in (("Parameter", "inputSchema"), ("Returns", "outputSchema")):
+        rows = [
+            (f"`{name}`", describe_schema(part), _presence(part, required), part.get("description", ""))
+            for name, part, required in _fields(item, key)
+        ]
+        yield _markdown_table((heading, "Value", "Required", "Description"), rows) if rows else ""
+
+
+def _presence(part: Json, required: bool) -> str:
+    return "yes" if required else f"no, default `{jsontext.compact(part['default'])}`" if "default" in part else "no"
+
+
+def _failure_contract() -> Iterator[str]:
+    yield "## Failures"
+    yield (
+        "A tool that fails gives a result with `isError: true`, whose first text block says what to do next. "
+        f'`_meta["{failures.META_KEY}"]` holds its `class`, `code`, `correlationId` and `agentGuidance`. '
+        "Retry only if `retryable` is true and the tool is idempotent, and not before `retryNotBefore`. "
+        "A tool may add codes of its own, so dispatch on `class`."
+    )
+    rows = [
+        (
+            ", ".join(f"`{code}`" for code, its in failures.OUTCOMES.items() if its is outcome),
+            outcome.failure_class,
+            outcome.guidance,
+            logging.getLevelName(outcome.level),
+        )
+        for outcome in dict.fromkeys(failures.OUTCOMES.values())
+    ]
+    yield _markdown_table(("Code", "Class", "What to do", "Logged at"), rows)
+
+
+def _markdown_table(headings: tuple[str, ...], rows: Iterable[Iterable[str]]) -> str:
+    lines = (headings, ["---"] * len(headings), *rows)
+    return "\n".join(
+        "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in line) + " |" for line in lines
+    )
+
+
+def _address(item: Json) -> str:
+    return str(item.get("uri") or item.get("uriTemplate") or item["name"])
+
+
+def _traits_of(item: Json) -> list[str]:
+    return [trait for (hint, value), trait in _TRAITS.items() if item.get("annotations", {}).get(hint) is value]
+
+
+def _fields(item: Json, key: str = "inputSchema") -> list[tuple[str, Json, bool]]:
+    """Return the name and schema of each argument or returned field, and whether it is required."""
+    if key == "inputSchema" and "arguments" in item:
+        return [
+            (each["name"], {"type": "string", "description": each.get("description", "")}, each["required"])
+            for each in item["arguments"]
+        ]
+    schema = item.get(key, {})
+    properties = schema.get("properties", {}).items()
+    return [
+        (name, part if isinstance(part, dict) else {}, name in schema.get("required", ())) for name, part in properties
+    ]
+
+
+def _type_of(part: Json) -> str:
+    stated = part.get("type", "any")
+    if stated == "array" and isinstance(part.get("items"), dict):
+        return f"{_type_of(part['items'])}[]"
+    return stated if isinstance(stated, str) else "|".join(stated)

@@ -1,4 +1,4 @@
-"""The settings as flags, and the scripts as arguments."""
+"""The flags and arguments that commands share: one flag for each setting, and the scripts."""
 
 import functools
 import os
@@ -21,26 +21,78 @@ script_argument = click.argument("scripts", metavar="SCRIPT", type=ANY_PATH, cal
 scripts_argument = click.argument("scripts", metavar="SCRIPT...", type=ANY_PATH, nargs=-1, required=True)
 
 
-def refuse_a_second_script(word: str) -> None:
-    """`serve` takes several, so people try that where the next word is a tool or a job."""
-    if word.endswith((".sh", ".bash")) and os.path.isfile(word):
-        raise click.UsageError(f"This command takes one script. Leave out {word}, or list them all in a .toml file.")
-
-
 class ByTopic(click.Command):
-    """Its help has the command's own options first, and then the settings under their topics."""
+    """A command whose help lists its own options first, and then the settings under their topics."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": [], **{topic.value: [] for topic in Topic}}
         for param in self.get_params(ctx):
             if isinstance(param, click.Option) and (row := param.get_help_record(ctx)):
                 option = OPTIONS.get(str(param.name))
-                is_shared = option and (self.name == "serve" or not option.only_for_serving)  # not a worker's --drain
+                is_shared = option and (self.name == "serve" or not option.only_for_serving)  # unlike worker's --drain
                 sections[option.topic.value if option and is_shared else "Options"].append(row)
         for heading, rows in sections.items():
             if rows:
                 with formatter.section(heading):
                     formatter.write_dl(rows, col_max=26)
+
+
+def configured(is_serving: bool = False, also: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Add the settings' flags to a command. It gets them, and its scripts, as `config`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_config(scripts: tuple[Path, ...], **values: Any) -> Any:
+            config = resolving.resolve(scripts, _given_settings(), os.environ, is_serving, also=also)
+            os.environ.update(config.environment)  # the env file's TMPDIR and PATH hold for this process too
+            return command(config=config, **{name: value for name, value in values.items() if name not in OPTIONS})
+
+        decorated: Command = with_config
+        for name, option in reversed(OPTIONS.items()):
+            if is_serving or name in also or not option.only_for_serving:
+                decorated = _option(name)(decorated)
+        return decorated
+
+    return decorate
+
+
+def given_flags(config: Config) -> dict[str, list[str]]:
+    """Return the words of each flag on this command line, with absolute paths, to pass on to another command."""
+    given, flags = _given_settings(), {}
+    for name in (name for name in OPTIONS if name in given):
+        value, words = getattr(config.settings, name), []
+        for each in given[name] if OPTIONS[name].kind.repeats else [value]:
+            spelt = os.path.abspath(each) if isinstance(each, Path) else kinds.as_words(each)
+            words += [flag(name)] if each is True else [flag(name), spelt]
+        flags[flag(name)] = words
+    return flags
+
+
+def set_only_in_environment() -> list[str]:
+    """Return the settings that come only from MCPSH_* variables, which a server started elsewhere would not get."""
+    shared = (name for name, option in OPTIONS.items() if not option.only_for_serving)
+    return [
+        name for name in shared if os.environ.get(variable(name)) and name not in {*_given_settings(), "cwd", "bash"}
+    ]
+
+
+def refuse_a_second_script(word: str) -> None:
+    """Raise a usage error if a script stands in place of a tool or a job. People try it, as `serve` takes several."""
+    if word.endswith((".sh", ".bash")) and os.path.isfile(word):
+        raise click.UsageError(f"This command takes one script. Leave out {word}, or list them all in a .toml file.")
+
+
+def _option(name: str) -> Callable[[Command], Command]:
+    """Return the decorator for a setting's flag. Click only collects the words: its types serve shell completion."""
+    kind, help = OPTIONS[name].kind, OPTIONS[name].help
+    if kind is kinds.SWITCH:
+        return click.option(flag(name), help=help, is_flag=True, default=None)
+    help += " Repeatable." * kind.repeats + (f"  [default: {default}]" if (default := _default_of(name)) else "")
+    is_path = kind in (kinds.FILE, kinds.FOLDER, kinds.PROGRAM)
+    completed = click.Choice(list(kind.choices), False) if kind.choices else ANY_PATH if is_path else None
+    if kind is kinds.PROGRAM:
+        completed = click.Path(readable=False)  # as a string, so that ./bash stays a path
+    return click.option(flag(name), help=help, metavar=kind.metavar, multiple=kind.repeats, type=completed)
 
 
 def _default_of(name: str) -> str | None:
@@ -57,58 +109,8 @@ def _default_of(name: str) -> str | None:
     return kinds.as_words(default) if default else None
 
 
-def _option(name: str) -> Callable[[Command], Command]:
-    """Click only collects the words. The types here are for the shell's completion."""
-    kind, help = OPTIONS[name].kind, OPTIONS[name].help
-    if kind is kinds.SWITCH:
-        return click.option(flag(name), help=help, is_flag=True, default=None)
-    help += " Repeatable." * kind.repeats + (f"  [default: {default}]" if (default := _default_of(name)) else "")
-    is_path = kind in (kinds.FILE, kinds.FOLDER, kinds.PROGRAM)
-    completed = click.Choice(list(kind.choices), False) if kind.choices else ANY_PATH if is_path else None
-    if kind is kinds.PROGRAM:
-        completed = click.Path(readable=False)  # as a string, so that ./bash stays a path
-    return click.option(flag(name), help=help, metavar=kind.metavar, multiple=kind.repeats, type=completed)
-
-
-def _given() -> dict[str, Any]:
-    """The settings on this command line, in the order in which they were typed."""
+def _given_settings() -> dict[str, Any]:
+    """Return the settings on this command line, in the order in which they were typed."""
     context = click.get_current_context()
     typed = click.core.ParameterSource.COMMANDLINE
     return {k: v for k, v in context.params.items() if k in OPTIONS and context.get_parameter_source(k) is typed}
-
-
-def given_again(config: Config) -> dict[str, list[str]]:
-    """The words of each flag on this command line, for another one that starts in any folder."""
-    given, flags = _given(), {}
-    for name in (name for name in OPTIONS if name in given):
-        value, words = getattr(config.settings, name), []
-        for each in given[name] if OPTIONS[name].kind.repeats else [value]:
-            spelt = os.path.abspath(each) if isinstance(each, Path) else kinds.as_words(each)
-            words += [flag(name)] if each is True else [flag(name), spelt]
-        flags[flag(name)] = words
-    return flags
-
-
-def only_in_variables() -> list[str]:
-    """The settings that hold for this command through MCPSH_*, and so not for a server that starts elsewhere."""
-    shared = (name for name, option in OPTIONS.items() if not option.only_for_serving)
-    return [name for name in shared if os.environ.get(variable(name)) and name not in {*_given(), "cwd", "bash"}]
-
-
-def configured(is_serving: bool = False, also: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Add the settings' flags to a command. It gets them, and its scripts, as `config`."""
-
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def with_config(scripts: tuple[Path, ...], **values: Any) -> Any:
-            config = resolving.resolve(scripts, _given(), os.environ, is_serving, also=also)
-            os.environ.update(config.environment)  # the env file's TMPDIR and PATH hold for this process too
-            return command(config=config, **{name: value for name, value in values.items() if name not in OPTIONS})
-
-        decorated: Command = with_config
-        for name, option in reversed(OPTIONS.items()):
-            if is_serving or name in also or not option.only_for_serving:
-                decorated = _option(name)(decorated)
-        return decorated
-
-    return decorate

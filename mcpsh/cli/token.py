@@ -1,4 +1,4 @@
-"""`mcpsh token`"""
+"""`mcpsh token`: adds a caller to a callers file."""
 
 import fcntl
 import os
@@ -29,12 +29,12 @@ def token_command(name: str, file: Path, scopes: tuple[str, ...], replace: bool)
         granted = list(dict.fromkeys(scope for words in scopes for scope in kinds.parse_scopes(words)))
         folder = os.open(file.parent, os.O_RDONLY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # the file itself is replaced, so its lock would not hold
-            files.replace(file, _with_caller(file, kinds.check_caller(name), token, granted, replace).encode())
+            fcntl.flock(folder, fcntl.LOCK_EX)  # lock the folder, because the file gets replaced
+            files.write_atomically(file, _with_caller(file, kinds.check_caller(name), token, granted, replace).encode())
         finally:
             os.close(folder)
-    except ParseError as parse_error:
-        raise McpshError(f"{parse_error.cause}", parse_error.fix) from None
+    except ParseError as error:
+        raise McpshError(error.cause, error.fix) from None
     except OSError as error:
         fix = "Choose a folder that exists, and that you may write to."
         raise McpshError(f"cannot write {file}: {error.strerror}", fix) from None

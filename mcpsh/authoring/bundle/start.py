@@ -10,7 +10,7 @@ _USUAL_FOLDERS = ("~/.local/bin", "/opt/homebrew/bin", "/usr/local/bin", "/usr/b
 
 
 def _environment() -> dict[str, str]:
-    """The user's own: our Python is not the tools', and a setting that the client did not fill in is unset."""
+    """Return the environment without uv's additions, and without the settings that the client did not fill in."""
     ours = os.path.realpath(Path(sys.prefix, "bin"))
     folders = [folder for folder in os.get_exec_path() if folder and os.path.realpath(folder) != ours]
     folders += filter(os.path.isdir, map(os.path.expanduser, _USUAL_FOLDERS))  # desktop clients have almost no PATH

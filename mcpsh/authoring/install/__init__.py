@@ -1,9 +1,4 @@
-"""What `mcpsh install` knows of clients, and of their config files.
-
-A server that the client starts: the flags of its entry, and what an earlier entry means for its load.
-
-The entry of a server that is already running, at a URL. It names the variable that holds the token.
-"""
+"""`mcpsh install`: drafts a server's entry for a client's config file."""
 
 import ipaddress
 import os
@@ -14,8 +9,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from mcpsh.authoring.install.client_file import ClientFile, EntryDraft
-from mcpsh.authoring.install.clients import ClientApp, Target
-from mcpsh.authoring.install.entry import Earlier, Flags, ServerEntry, longest, setting
+from mcpsh.authoring.install.clients import ClientApp, InstallTarget
+from mcpsh.authoring.install.entry import ExistingEntry, Flags, ServerEntry, longest_call, timeout_setting
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json, present
 from mcpsh.calls.loaded import LoadedScript
@@ -24,78 +19,44 @@ from mcpsh.config.settings import NEED_HTTP, flag
 from mcpsh.shell.launch import find_bash
 
 
-class Local:
-    def __init__(self, target: Target, config: Config, typed: Flags, stored: Mapping[str, str]) -> None:
+class LocalServer:
+    """A server that the client starts itself, over stdio."""
+
+    def __init__(self, target: InstallTarget, config: Config, typed: Flags, stored: Mapping[str, str]) -> None:
         for name in (name for name in NEED_HTTP if name in config.in_file):
             fix = "Start it with `mcpsh serve`, and give its address here with --url."
             raise McpshError(f"{config.file} has {flag(name)[2:]}, so no client can start it over stdio", fix)
         self._target, self._stored = target, stored
-        self._usual, self._given = _usual_flags(target, config), _given_flags(target, config, typed)
+        self._defaults, self._given = _default_flags(target, config), _given_flags(target, config, typed)
         self.config = config._replace(environment={**config.environment, **stored})  # to load the scripts with
 
     def load_as_installed(self, name: str | None) -> None:
-        """The entry is found by its script, as its usual name is known only after the load."""
+        """Adopt the folder and settings of an existing entry, found by its script: only a load gives the name."""
         client, file = self._target.client, self._target.file
         with suppress(OSError, ValueError):  # reported later, where there is a snippet to go with it
             for key, old in ClientFile(file, client.table, client.is_toml).servers.items() if file else ():
-                if (not name or key == client.name_for(name)) and self.is_in(old):
-                    self.config = self._earlier(old).applied_to(self.config, self._given)
+                if (not name or key == client.name_for(name)) and self.matches(old):
+                    self.config = self._existing(old).applied_to(self.config, self._given)
                     return
 
-    def is_in(self, old: object) -> bool:
-        return self._earlier(old).starts_script
+    def matches(self, old: object) -> bool:
+        """Return whether an existing entry is for this server."""
+        return self._existing(old).starts_script
 
     def draft(self, scripts: list[LoadedScript], old: object) -> EntryDraft:
-        earlier = self._earlier(old)
-        if self._target.project and os.path.isabs(str(earlier.content.get("command"))):
+        existing = self._existing(old)
+        if self._target.project and os.path.isabs(str(existing.content.get("command"))):
             fix = "Replace it with --force, and give its flags again."
             raise McpshError(f"the entry in {self._target.file} has this machine's paths and values", fix)
-        entry = ServerEntry(self._target, self.config, scripts, self._usual, self._given, self._stored, earlier)
+        entry = ServerEntry(self._target, self.config, scripts, self._defaults, self._given, self._stored, existing)
         return EntryDraft(entry.content, list(entry.advice()), entry.kept)
 
-    def _earlier(self, old: object) -> Earlier:
-        return Earlier(old, self.config.paths, self._target)
+    def _existing(self, old: object) -> ExistingEntry:
+        return ExistingEntry(old, self.config.paths, self._target)
 
 
-def _given_flags(target: Target, config: Config, typed: Flags) -> Flags:
-    """The flags of the command line, with each path as the entry names it."""
-    flags = dict(typed)
-    for name, value in config.settings._asdict().items():
-        if (its_flag := flag(name)) not in typed:
-            continue
-        if isinstance(value, Path) or name == "bash":
-            flags[its_flag] = [its_flag, target.word_for(_bash(config) if name == "bash" else value)]
-        elif name == "store" and not target.project and re.search("://[^/]*:[^/]*@|password=", value):
-            fix = "Put it in an --env-file as MCPSH_STORE, or export that and store it with --env MCPSH_STORE."
-            raise McpshError("the store's URL has a password, which a flag shows to every user", fix)
-        elif name == "store" and target.project:
-            fix = "Have each user set MCPSH_STORE, or put it in an --env-file that is not committed."
-            raise McpshError("a store's URL may hold a password, and a portable entry is for committing", fix)
-        elif target.project and str(target.project) + "/" in " ".join(f"{word}/" for word in typed[its_flag]):
-            fix = "Write its paths from the project's folder, as in ./data."
-            raise McpshError(f"{its_flag} names {target.project}, so the entry would not be portable", fix)
-        else:
-            target.client.refuse_expansions(typed[its_flag])
-    return flags
-
-
-def _usual_flags(target: Target, config: Config) -> Flags:
-    """Less those that the .toml file gives, as a flag would beat it."""
-    usual: dict[str, Path | str] = {"cwd": target.project or config.cwd}
-    usual |= {} if target.project else {"bash": _bash(config)}
-    return {
-        flag(name): [flag(name), target.word_for(value) if isinstance(value, Path) else value]
-        for name, value in (usual | {"audience": "model"}).items()
-        if name not in config.in_file
-    }
-
-
-def _bash(config: Config) -> Path:
-    return Path(find_bash(config.settings.bash, os.environ.get("PATH")))
-
-
-class Remote:
-    """No message repeats the URL, as it may hold a secret."""
+class RemoteServer:
+    """A server that already runs at a URL. No message repeats the URL, as it may hold a secret."""
 
     def __init__(self, client: ClientApp, config: Config, url: str, token_variable: str | None) -> None:
         if not client.url_key:
@@ -118,18 +79,18 @@ class Remote:
         client.refuse_expansions([url])
         self._url = url if parts.path else f"{url}/mcp"
 
-    def is_in(self, old: object) -> bool:
+    def matches(self, old: object) -> bool:
         return isinstance(old, dict) and old.get(self._key) == self._url
 
     def draft(self, scripts: list[LoadedScript], old: object) -> EntryDraft:
-        client, earlier = self._client, old if isinstance(old, dict) else {}
-        entry = {**present(type=client.remote_type), **earlier, self._key: self._url}
+        client, existing = self._client, old if isinstance(old, dict) else {}
+        entry = {**present(type=client.remote_type), **existing, self._key: self._url}
         if self._variable and client.reference:
-            headers = earlier["headers"] if isinstance(earlier.get("headers"), dict) else {}
+            headers = existing["headers"] if isinstance(existing.get("headers"), dict) else {}
             entry["headers"] = headers | {"Authorization": f"Bearer {client.reference % self._variable}"}
         elif self._variable:
             entry["bearer_token_env_var"] = self._variable
-        entry |= setting(client, longest(self.config, scripts, {}), earlier)
+        entry |= timeout_setting(client, longest_call(self.config, scripts, {}), existing)
         return EntryDraft(entry, list(self._advice(entry)), [])
 
     def _advice(self, entry: Json) -> Iterator[str]:
@@ -137,11 +98,11 @@ class Remote:
             yield f"The token was not stored. Set {self._variable} where the client starts."
             if self._url.startswith("http:") and not self._is_local():
                 yield "The token will cross the network unencrypted. Use an https address."
-        elif self._may_want_a_token() and not entry.keys() & {"headers", "bearer_token_env_var"}:
+        elif self._may_need_token() and not entry.keys() & {"headers", "bearer_token_env_var"}:
             yield "The entry sends no token. If the server wants one, name its variable with --token-env."
 
-    def _may_want_a_token(self) -> bool:
-        """Under OAuth the client gets its own."""
+    def _may_need_token(self) -> bool:
+        """Return whether the entry probably needs a token. Under OAuth the client gets its own."""
         keys = self.config.in_file
         return "oauth_issuer" not in keys and bool(keys & {"callers", "token_file"} or not self._is_local())
 
@@ -149,3 +110,40 @@ class Remote:
         with suppress(ValueError):
             return ipaddress.ip_address(self._host).is_loopback
         return self._host == "localhost"
+
+
+def _given_flags(target: InstallTarget, config: Config, typed: Flags) -> Flags:
+    """Return the flags of the command line, with each path as the entry names it."""
+    flags = dict(typed)
+    for name, value in config.settings._asdict().items():
+        if (its_flag := flag(name)) not in typed:
+            continue
+        if isinstance(value, Path) or name == "bash":
+            flags[its_flag] = [its_flag, target.word_for(_bash(config) if name == "bash" else value)]
+        elif name == "store" and not target.project and re.search("://[^/]*:[^/]*@|password=", value):
+            fix = "Put it in an --env-file as MCPSH_STORE, or export that and store it with --env MCPSH_STORE."
+            raise McpshError("the store's URL has a password, which a flag shows to every user", fix)
+        elif name == "store" and target.project:
+            fix = "Have each user set MCPSH_STORE, or put it in an --env-file that is not committed."
+            raise McpshError("a store's URL may hold a password, and a portable entry is for committing", fix)
+        elif target.project and str(target.project) + "/" in " ".join(f"{word}/" for word in typed[its_flag]):
+            fix = "Write its paths from the project's folder, as in ./data."
+            raise McpshError(f"{its_flag} names {target.project}, so the entry would not be portable", fix)
+        else:
+            target.client.refuse_expansions(typed[its_flag])
+    return flags
+
+
+def _default_flags(target: InstallTarget, config: Config) -> Flags:
+    """Return the flags that every entry gets, except those that would override the .toml file."""
+    defaults: dict[str, Path | str] = {"cwd": target.project or config.cwd}
+    defaults |= {} if target.project else {"bash": _bash(config)}
+    return {
+        flag(name): [flag(name), target.word_for(value) if isinstance(value, Path) else value]
+        for name, value in (defaults | {"audience": "model"}).items()
+        if name not in config.in_file
+    }
+
+
+def _bash(config: Config) -> Path:
+    return Path(find_bash(config.settings.bash, os.environ.get("PATH")))

@@ -1,7 +1,4 @@
-"""Edits JSON that may have comments and trailing commas, and leaves every other byte alone.
-
-A client's config file, in TOML or JSON, edited so that everything else in it stays.
-"""
+"""Edits a client's config file, in TOML or in JSON with comments, and leaves the rest of the file as it is."""
 
 import codecs
 import json
@@ -22,70 +19,22 @@ _TRAILING_COMMA = rf"({_STRING})|,(?=\s*[}}\]])"
 _decoder = json.JSONDecoder()
 
 
+class EntryDraft(NamedTuple):
+    """An entry that is ready to be written, and what to tell the user then."""
+
+    content: Json
+    advice: list[str]
+    kept: list[str]  # the flags that only the existing entry gave
+
+
 class _Member(NamedTuple):
     name: str
     start: int  # of its value
     end: int
 
 
-def _blank(pattern: str, text: str) -> str:
-    """Spaces in place of each match outside a string, so that offsets and line numbers still hold."""
-    return re.sub(pattern, lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text, flags=re.DOTALL)
-
-
-def _plain(text: str) -> str:
-    return _blank(_TRAILING_COMMA, _blank(_COMMENT, text))
-
-
-def loads(text: str) -> Any:
-    plain = _plain(text)
-    return json.loads(plain) if plain.strip() else {}
-
-
-def with_value(text: str, path: list[str], value: Any) -> str:
-    """`text` must load, and whatever it has along `path` must be objects."""
-    if not _plain(text).strip():
-        text += "\n{}\n" if text.strip() else "{}\n"
-    plain = _plain(text)
-    unit = next(iter(re.findall(r'^([ \t]+)"', plain, re.MULTILINE)), "  ")
-    opening = plain.index("{")
-    for depth, name in enumerate(path, 1):
-        members = list(_members(plain, opening))
-        member = next((each for each in reversed(members) if each.name == name), None)
-        if member and depth < len(path):
-            opening = member.start
-            continue
-        for outer in reversed(path[depth:]):
-            value = {outer: value}
-        written = json.dumps(value, indent=unit, ensure_ascii=False).replace("\n", "\n" + unit * depth)
-        if member:
-            return text[: member.start] + written + text[member.end :]
-        # First in its object, so that the comma is ours and no comment loses its place.
-        after = (
-            "," if members else "" if "\n" in text[opening : plain.index("}", opening)] else "\n" + unit * (depth - 1)
-        )
-        return f"{text[: opening + 1]}\n{unit * depth}{json.dumps(name)}: {written}{after}{text[opening + 1 :]}"
-    raise ValueError("the path is empty")
-
-
-def _members(plain: str, opening: int) -> Iterator[_Member]:
-    key = re.compile(rf"[\s,]*({_STRING})\s*:\s*")
-    position = opening + 1
-    while found := key.match(plain, position):
-        _, position = _decoder.raw_decode(plain, found.end())
-        yield _Member(json.loads(found[1]), found.end(), position)
-
-
-class EntryDraft(NamedTuple):
-    """An entry that is ready to be written, and what to tell the user then."""
-
-    content: Json
-    advice: list[str]
-    kept: list[str]  # the flags that only an earlier entry gave
-
-
 class ClientFile:
-    """Raises ValueError or OSError if the file cannot be understood."""
+    """A client's config file. Its methods raise ValueError or OSError if the file cannot be understood."""
 
     def __init__(self, path: Path, table: str, is_toml: bool) -> None:
         self._table = table
@@ -99,6 +48,7 @@ class ClientFile:
         self.servers: Json = self._content.get(table, {})
 
     def with_server(self, name: str, entry: Json) -> bytes:
+        """Return the file's content with this entry added or replaced."""
         text = self._edit_toml(name, entry) if self._is_toml else with_value(self._text, [self._table, name], entry)
         if "\r\n" in self._text:
             text = text.replace("\r\n", "\n").replace("\n", "\r\n")
@@ -115,23 +65,73 @@ class ClientFile:
     def _edit_toml(self, name: str, entry: Json) -> str:
         try:
             document = tomlkit.parse(self._text)
-            _update(document.setdefault(self._table, tomlkit.table(is_super_table=True)), {name: entry})
+            _update_table(document.setdefault(self._table, tomlkit.table(is_super_table=True)), {name: entry})
         except TOMLKitError as error:
             raise ValueError(f"it is laid out in a way that cannot be edited safely: {error}") from None
         return tomlkit.dumps(document)
 
 
-def _update(table: Any, values: Json) -> None:
-    """Key by key, so that comments inside a table stay."""
+def _update_table(table: Any, values: Json) -> None:
+    """Update a TOML table key by key, so that the comments inside it stay."""
     for key, value in values.items():
         if isinstance(value, dict) and isinstance(table.get(key), dict):
             for gone in table[key].keys() - value.keys():
                 del table[key][gone]
-            _update(table[key], value)
+            _update_table(table[key], value)
         elif table.get(key) != value:
             table[key] = value
 
 
 def snippet(table: str, name: str, entry: Json, is_toml: bool) -> str:
+    """Return the entry as text to paste into a config file."""
     content = {table: {name: entry}}
     return tomlkit.dumps(content).rstrip("\n") if is_toml else json.dumps(content, indent=2, ensure_ascii=False)
+
+
+def loads(text: str) -> Any:
+    """Parse JSON that may have comments and trailing commas."""
+    strict = _strict_json(text)
+    return json.loads(strict) if strict.strip() else {}
+
+
+def with_value(text: str, path: list[str], value: Any) -> str:
+    """Return the JSON text with `value` at `path`. The text must parse, and have only objects along `path`."""
+    if not _strict_json(text).strip():
+        text += "\n{}\n" if text.strip() else "{}\n"
+    strict = _strict_json(text)
+    unit = next(iter(re.findall(r'^([ \t]+)"', strict, re.MULTILINE)), "  ")
+    opening = strict.index("{")
+    for depth, name in enumerate(path, 1):
+        members = list(_members(strict, opening))
+        member = next((each for each in reversed(members) if each.name == name), None)
+        if member and depth < len(path):
+            opening = member.start
+            continue
+        for outer in reversed(path[depth:]):
+            value = {outer: value}
+        written = json.dumps(value, indent=unit, ensure_ascii=False).replace("\n", "\n" + unit * depth)
+        if member:
+            return text[: member.start] + written + text[member.end :]
+        # Insert it first in its object: then we add the comma, and no comment moves.
+        after = (
+            "," if members else "" if "\n" in text[opening : strict.index("}", opening)] else "\n" + unit * (depth - 1)
+        )
+        return f"{text[: opening + 1]}\n{unit * depth}{json.dumps(name)}: {written}{after}{text[opening + 1 :]}"
+    raise ValueError("the path is empty")
+
+
+def _members(strict: str, opening: int) -> Iterator[_Member]:
+    key = re.compile(rf"[\s,]*({_STRING})\s*:\s*")
+    position = opening + 1
+    while found := key.match(strict, position):
+        _, position = _decoder.raw_decode(strict, found.end())
+        yield _Member(json.loads(found[1]), found.end(), position)
+
+
+def _strict_json(text: str) -> str:
+    return _blank_out(_TRAILING_COMMA, _blank_out(_COMMENT, text))
+
+
+def _blank_out(pattern: str, text: str) -> str:
+    """Replace each match outside a string with spaces, so that offsets and line numbers still hold."""
+    return re.sub(pattern, lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text, flags=re.DOTALL)

@@ -1,9 +1,4 @@
-"""Where each client keeps its servers, and how it wants them written.
-
-Where an entry goes, and so how it is written: for this user, for a project, or for Windows from inside WSL.
-
-The rest of `install` knows one form of entry, with `command`, `args` and `env`.
-"""
+"""The clients that `install` knows: where each keeps its servers, and how it wants them written."""
 
 import os
 import re
@@ -15,30 +10,35 @@ from typing import NamedTuple
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
 
+_WSL = "wsl.exe"
+_WINDOWS_PATH = re.compile(r"^/mnt/[a-z]/|/AppData/")
 
-class Timeout(NamedTuple):
+
+class ClientTimeout(NamedTuple):
     """The key of an entry that says how long the client waits for a call."""
 
     key: str
     per_second: int
-    usual: int  # in seconds, without the key
+    default: int  # in seconds, when the key is absent
 
 
 class ClientApp(NamedTuple):
-    config: Callable[[], Path]
+    """One client's config format."""
+
+    config: Callable[[], Path]  # gives the user's own file
     in_project: str | None = None  # the file that a project commits
-    table: str = "mcpServers"
+    table: str = "mcpServers"  # the key that holds the servers
     local_type: str | None = None  # the `type` of an entry that has a command
-    remote_type: str | None = None  # and of one that has a URL
-    url_key: str | None = "url"
+    remote_type: str | None = None  # the `type` of an entry that has a URL
+    url_key: str | None = "url"  # None if the file takes only commands
     joins_command: bool = False  # whether `command` is a list with the arguments, beside `environment`
     reference: str | None = None  # how a value can name one of the user's own variables
     forwards: bool = False  # whether it lists the variables to pass on instead, as `env_vars`
     expands: str | None = None  # a pattern for what it would replace in a value
     workspace: str | None = None  # how it names the project's folder, if it may start a server elsewhere
-    timeout: Timeout | None = None
-    gives_up_at: int | None = None  # seconds, where nothing changes that
-    splits_names: bool = False  # at a _
+    timeout: ClientTimeout | None = None
+    gives_up_at: int | None = None  # its timeout in seconds, if that cannot be changed
+    splits_names: bool = False  # whether it splits a server's name at a _
     on_windows: str | None = None  # its file, if it is a Windows program that does not look inside WSL
 
     @property
@@ -49,6 +49,7 @@ class ClientApp(NamedTuple):
         return plain_name(name.replace("_", "-") if self.splits_names else name)
 
     def refuse_expansions(self, words: Iterable[str]) -> None:
+        """Raise McpshError if a word has text that the client would expand, such as `${`."""
         for found in filter(None, map(self.expansion_in, words)):
             fix = "Rename it, or use --env-file."
             raise McpshError(f"a path or a value has a {found} that this client would expand", fix)
@@ -58,31 +59,9 @@ class ClientApp(NamedTuple):
         return found[0] if found else None
 
 
-def plain_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-") or "mcpsh"
-
-
-def _folder(variable: str, default: Path) -> Path:
-    return Path(os.environ.get(variable) or default)
-
-
-def _xdg() -> Path:
-    return _folder("XDG_CONFIG_HOME", Path.home() / ".config")
-
-
-def _applications() -> Path:
-    return Path.home() / "Library/Application Support" if sys.platform == "darwin" else _xdg()
-
-
-def in_use(file: Path) -> Path:
-    """opencode reads its file under either ending."""
-    other = file.with_suffix(".jsonc")
-    return other if file.name == "opencode.json" and other.exists() and not file.exists() else file
-
-
 CLIENTS = {
     "claude-desktop": ClientApp(
-        lambda: _applications() / "Claude/claude_desktop_config.json",
+        lambda: _app_config() / "Claude/claude_desktop_config.json",
         url_key=None,
         gives_up_at=60,
         on_windows=r"%APPDATA%\Claude\claude_desktop_config.json",
@@ -105,7 +84,7 @@ CLIENTS = {
         on_windows=r"%USERPROFILE%\.cursor\mcp.json",
     ),
     "vscode": ClientApp(
-        lambda: _applications() / "Code/User/mcp.json",
+        lambda: _app_config() / "Code/User/mcp.json",
         ".vscode/mcp.json",
         table="servers",
         local_type="stdio",
@@ -120,7 +99,7 @@ CLIENTS = {
         ".codex/config.toml",
         table="mcp_servers",
         forwards=True,
-        timeout=Timeout("tool_timeout_sec", 1, 300),
+        timeout=ClientTimeout("tool_timeout_sec", 1, 300),
     ),
     "gemini": ClientApp(
         lambda: _folder("GEMINI_CLI_HOME", Path.home()) / ".gemini/settings.json",
@@ -128,11 +107,11 @@ CLIENTS = {
         url_key="httpUrl",
         reference="${%s}",
         expands=r"\$(?=[{\w])",
-        timeout=Timeout("timeout", 1000, 600),
-        splits_names=True,  # and its policies then miss the server's tools, without a word
+        timeout=ClientTimeout("timeout", 1000, 600),
+        splits_names=True,  # its policies then silently miss the server's tools
     ),
     "opencode": ClientApp(
-        lambda: _xdg() / "opencode/opencode.json",
+        lambda: _xdg_config() / "opencode/opencode.json",
         "opencode.json",
         table="mcp",
         local_type="local",
@@ -140,22 +119,21 @@ CLIENTS = {
         joins_command=True,
         reference="{env:%s}",
         expands=r"\{(?:env|file):",
-        timeout=Timeout("timeout", 1000, 60),
+        timeout=ClientTimeout("timeout", 1000, 60),
     ),
 }
 
 
-_WSL = "wsl.exe"
-_OF_WINDOWS = re.compile(r"^/mnt/[a-z]/|/AppData/")
+class InstallTarget(NamedTuple):
+    """Where an entry goes, and so how it is written: for this user, for a project, or for Windows from inside WSL."""
 
-
-class Target(NamedTuple):
     client: ClientApp
-    file: Path | None  # None if Windows has it, and the user has not said where
+    file: Path | None  # None if the file is on Windows, and the user has not said where
     project: Path | None = None  # the folder of a portable entry
-    distribution: str | None = None  # of WSL, if the client is outside it
+    distribution: str | None = None  # the WSL distribution, if the client runs outside it
 
     def word_for(self, path: Path) -> str:
+        """Return the path as the entry spells it: absolute, or from the project's folder if the entry is portable."""
         path = Path(os.path.abspath(path))
         if not self.project:
             self.client.refuse_expansions([str(path)])
@@ -170,10 +148,11 @@ class Target(NamedTuple):
     def path_of(self, word: str) -> str:
         return word.replace(self.client.workspace, ".") if self.project and self.client.workspace else word
 
-    def written(self, entry: Json) -> Json:
+    def to_client_form(self, entry: Json) -> Json:
+        """Convert an entry with `command`, `args` and `env`, the form that the rest of `install` uses."""
         entry = dict(entry)
         if self.distribution:
-            # With --exec no shell reads the words. Any process can, so values come in through WSLENV.
+            # With --exec no shell parses the arguments. Any process can see them, so values go through WSLENV.
             env = dict(entry["env"])
             inside = ["--exec", "/usr/bin/env", f"PATH={env.pop('PATH')}", entry["command"], *entry["args"]]
             entry |= {"command": _WSL, "args": ["--distribution", self.distribution, *inside]}
@@ -182,8 +161,8 @@ class Target(NamedTuple):
             entry |= {"command": [entry["command"], *entry.pop("args")], "environment": entry.pop("env")}
         return entry
 
-    def read(self, written: Json) -> Json:
-        """Undoes `written`, as far as the entry has its form."""
+    def from_client_form(self, written: Json) -> Json:
+        """Undo `to_client_form`, as far as the entry has that form."""
         entry = dict(written)
         if self.client.joins_command and isinstance(words := entry.get("command"), list) and words:
             entry |= {"command": words[0], "args": words[1:], "env": entry.pop("environment", {})}
@@ -194,17 +173,40 @@ class Target(NamedTuple):
         return entry
 
 
-def choose(name: str, file: Path | None, is_portable: bool) -> Target:
-    """A file is followed through a symlink, as dotfile managers make them."""
+def choose_target(name: str, file: Path | None, is_portable: bool) -> InstallTarget:
+    """Return the target for the client called `name`. Symlinks are followed, as dotfile managers make them."""
     client = CLIENTS[name]
     if is_portable:
         if not client.in_project:
             fix = "Leave out --portable. To share the server, use `mcpsh bundle`."
             raise McpshError(f"{name} reads no file of a project", fix)
-        return Target(client, (file or in_use(Path(client.in_project))).resolve(), project=Path.cwd())
+        return InstallTarget(client, (file or _existing_variant(Path(client.in_project))).resolve(), project=Path.cwd())
     file = file and file.resolve()
     distribution = client.on_windows and os.environ.get("WSL_DISTRO_NAME")
     # An editor that is connected to WSL reads a project's file in there, and starts its servers in there.
-    if distribution and not (file and client.in_project and not _OF_WINDOWS.search(str(file))):
-        return Target(client, file, distribution=distribution)
-    return Target(client, file or in_use(client.config()).resolve())
+    if distribution and not (file and client.in_project and not _WINDOWS_PATH.search(str(file))):
+        return InstallTarget(client, file, distribution=distribution)
+    return InstallTarget(client, file or _existing_variant(client.config()).resolve())
+
+
+def plain_name(name: str) -> str:
+    """Return the name with only the characters that every client accepts."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-") or "mcpsh"
+
+
+def _folder(variable: str, default: Path) -> Path:
+    return Path(os.environ.get(variable) or default)
+
+
+def _xdg_config() -> Path:
+    return _folder("XDG_CONFIG_HOME", Path.home() / ".config")
+
+
+def _app_config() -> Path:
+    return Path.home() / "Library/Application Support" if sys.platform == "darwin" else _xdg_config()
+
+
+def _existing_variant(file: Path) -> Path:
+    """Return the file, or opencode.jsonc if only that exists: opencode reads either."""
+    other = file.with_suffix(".jsonc")
+    return other if file.name == "opencode.json" and other.exists() and not file.exists() else file

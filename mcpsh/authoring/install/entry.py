@@ -1,11 +1,4 @@
-"""Reads an entry that is already in a client's config, which the user may have edited.
-
-The PATH of an entry. Nobody can tell what a program will call, so it has all of the present PATH.
-
-Has a client wait longer than any call can take, so that the model reads our timeout and not the client's.
-
-A server's entry in a client's config: a command that starts from any folder with an empty environment.
-"""
+"""Builds a local server's entry in a client's config: a command that starts from any folder with no environment."""
 
 import math
 import os
@@ -17,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mcpsh import authoring
-from mcpsh.authoring.install.clients import ClientApp, Target
+from mcpsh.authoring.install.clients import ClientApp, InstallTarget
 from mcpsh.base.errors import McpshError, ParseError
 from mcpsh.base.jsontext import Json, present
 from mcpsh.calls.loaded import LoadedScript
@@ -27,45 +20,26 @@ from mcpsh.config.settings import Limits, variable
 from mcpsh.script.specs import Env, sounds_secret
 from mcpsh.script.syntax import SyntaxTree
 
-Flags = dict[str, list[str]]  # each flag's own words, those of all its repetitions
+Flags = dict[str, list[str]]  # the words of each flag, with all its repetitions
 
-_NAME_A_PATH = ("--cwd", "--bash", "--env-file")
+_PATH_FLAGS = ("--cwd", "--bash", "--env-file")
 
+_SYSTEM_PATH = ["/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"]
+_INTERPRETER = re.compile(rb"#!\s*\S*/env\s+(?:(?:-\S+|\w+=\S*)\s+)*([^\s\0]+)")
 
-def _by_flag(words: list[str]) -> Flags:
-    flags: Flags = {}
-    its_words: list[str] = []
-    for word in words:
-        if word.startswith("--"):
-            flag, sign, value = word.partition("=")
-            its_words = flags.setdefault(flag, [])
-            its_words += [flag, value] if sign else [flag]
-        else:
-            its_words.append(word)
-    return flags
+_TIMEOUT_MARGIN = 30  # seconds, for the queue and for stopping the tool
+_MAX_TIMEOUT = 2_000_000  # seconds. A JavaScript timer of over 2**31 ms fires at once
+
+_PROTECTED_ON_MACOS = ("Documents", "Desktop", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
 
 
-def path_in(flags: Flags, flag: str) -> Path | None:
-    """None also for a path that only the client can expand, such as ${workspaceFolder}/.env."""
-    return Path(flags[flag][-1]) if flag in flags and os.path.exists(flags[flag][-1]) else None
+class ExistingEntry:
+    """An entry that is already in the config, perhaps edited by hand. Raises ValueError if no client would take it."""
 
-
-def in_env_file(flags: Flags, otherwise: Path | None = None) -> dict[str, str]:
-    file = path_in(flags, "--env-file") or otherwise
-    return read_env_file(file) if file else {}
-
-
-def _is_a_reference(word: str) -> bool:
-    return "$" in word or "{env:" in word or "{file:" in word
-
-
-class Earlier:
-    """Raises ValueError if the entry has a shape that no client takes."""
-
-    def __init__(self, written: object, paths: list[Path], target: Target) -> None:
+    def __init__(self, written: object, paths: list[Path], target: InstallTarget) -> None:
         if not isinstance(written, dict):
             raise ValueError("the server's entry is not an object")
-        content = target.read(written)
+        content = target.from_client_form(written)
         for key, kind in (("args", list), ("env", dict), ("env_vars", list)):
             if not isinstance(content.get(key, kind()), kind):
                 raise ValueError(f"the {key} of the server's entry is not {'an object' if kind is dict else 'a list'}")
@@ -74,133 +48,69 @@ class Earlier:
         words = [str(word) for word in (content.get("command"), *content.get("args", ()))]
         others = [word for word in words if Path(os.path.realpath(target.path_of(word))) not in paths]
         self.starts_script = others != words
-        flags = _by_flag(others[others.index("serve") + 1 :]) if "serve" in others else {}
+        flags = _parse_flags(others[others.index("serve") + 1 :]) if "serve" in others else {}
         # A path that is gone would only keep the server from starting.
         self.flags = {
             flag: its_words
             for flag, its_words in flags.items()
-            if flag not in _NAME_A_PATH or path_in(flags, flag) or _is_a_reference(its_words[-1])
+            if flag not in _PATH_FLAGS or _path_of_flag(flags, flag) or _is_reference(its_words[-1])
         }
 
     def applied_to(self, config: Config, given: Flags) -> Config:
-        """The script may load only in the folder, and with the settings, that the entry gives it."""
+        """Return the config with the entry's folder, bash and variables, which the script may need in order to load."""
         kept = {flag: words for flag, words in self.flags.items() if flag not in given}
-        values = in_env_file(kept) | {
-            name: str(value) for name, value in self.env.items() if value and not _is_a_reference(str(value))
+        values = _env_file_values(kept) | {
+            name: str(value) for name, value in self.env.items() if value and not _is_reference(str(value))
         }
         return config._replace(
-            cwd=path_in(kept, "--cwd") or config.cwd,
-            settings=config.settings._replace(bash=str(path_in(kept, "--bash") or config.settings.bash)),
+            cwd=_path_of_flag(kept, "--cwd") or config.cwd,
+            settings=config.settings._replace(bash=str(_path_of_flag(kept, "--bash") or config.settings.bash)),
             environment=resolving.for_scripts({**values, **config.environment}),
         )
 
 
-_SYSTEM = ["/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"]
-_INTERPRETER = re.compile(rb"#!\s*\S*/env\s+(?:(?:-\S+|\w+=\S*)\s+)*([^\s\0]+)")
-
-
-def for_entry(client: ClientApp, scripts: list[LoadedScript], earlier: str) -> str:
-    """An earlier PATH is kept whole, as it may hold ${env:PATH}. Only folders known to be needed go before it."""
-    needed = _needed_folders(scripts)
-    folders = [
-        folder
-        for written in os.get_exec_path()
-        if (folder := os.path.abspath(written)) not in earlier.split(os.pathsep)
-        if folder in needed or (os.path.isabs(written) and os.path.isdir(folder) and not client.expansion_in(folder))
-    ]
-    client.refuse_expansions(folders)
-    path = [*(folder for folder in folders if folder in needed), earlier, *folders] if earlier else folders + _SYSTEM
-    return os.pathsep.join(dict.fromkeys(path))
-
-
-def _needed_folders(scripts: list[LoadedScript]) -> set[str]:
-    """Those of the programs that the scripts declare or run, and of their interpreters."""
-    names = [name for each in scripts for name in (*each.spec.requires, *SyntaxTree(each.sources).external_commands())]
-    folders = set()
-    for program in filter(None, map(shutil.which, names)):  # which grows as it goes
-        folders.add(os.path.dirname(os.path.abspath(program)))
-        with suppress(OSError), open(program, "rb") as file:
-            if (found := _INTERPRETER.match(file.read(256))) and os.fsdecode(found[1]) not in names:
-                names.append(os.fsdecode(found[1]))
-    return folders
-
-
-_MARGIN = 30  # seconds, for the queue and for stopping the tool
-_LONGEST = 2_000_000  # seconds. A JavaScript timer of over 2**31 ms fires at once
-
-
-def longest(config: Config, scripts: list[LoadedScript], flags: Flags) -> float:
-    """In seconds. A call of a job lasts only until it gives a handle."""
-    flagged = _duration(flags, "--timeout") or config.settings.timeout
-    job_wait = _duration(flags, "--job-wait") or config.settings.job_wait
-    seconds = [
-        job_wait
-        if entry.background
-        else min(filter(None, (spec.tagged_limits(entry).timeout, flagged)), default=spec.defaults.timeout)
-        for spec in (script.spec for script in scripts)
-        for entry in spec.entries
-    ]
-    return max(seconds, default=flagged or Limits().timeout)
-
-
-def setting(client: ClientApp, seconds: float, earlier: Json) -> Json:
-    """It is never lowered, from the client's usual one or from an earlier entry's."""
-    if not client.timeout:
-        return {}
-    key, per_second, usual = client.timeout
-    wanted = min(max(math.ceil(seconds) + _MARGIN, usual), _LONGEST) * per_second
-    return {key: max(earlier[key], wanted) if isinstance(earlier.get(key), int | float) else wanted}
-
-
-def _duration(flags: Flags, flag: str) -> float | None:
-    with suppress(KeyError, ParseError):  # an earlier entry's may be a variable
-        return kinds.parse_duration(flags[flag][-1])
-    return None
-
-
-_PROTECTED_ON_MACOS = ("Documents", "Desktop", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
-
-
 class ServerEntry:
-    """What an earlier entry holds stays, be it a flag such as --read-only or a value that the user filled in."""
+    """A new entry. It keeps what an existing one holds, such as --read-only or a value that the user filled in."""
 
     def __init__(
         self,
-        target: Target,
+        target: InstallTarget,
         config: Config,
         scripts: list[LoadedScript],
-        usual: Flags,
+        defaults: Flags,
         given: Flags,
         stored: Mapping[str, str],
-        earlier: Earlier,
+        existing: ExistingEntry,
     ) -> None:
         self._target, self._client, self._scripts = target, target.client, scripts
-        self._declared = authoring.declared(config, scripts)
-        flags, fresh_flags = usual | earlier.flags | given, usual | given
-        self.kept = _joined(words for name, words in flags.items() if words != fresh_flags.get(name))
-        self._in_file = in_env_file(flags, config.settings.env_file if "env_file" in config.in_file else None)
+        self._declared = authoring.declared_settings(config, scripts)
+        flags, fresh_flags = defaults | existing.flags | given, defaults | given
+        self.kept = _flag_words(words for name, words in flags.items() if words != fresh_flags.get(name))
+        self._in_file = _env_file_values(flags, config.settings.env_file if "env_file" in config.in_file else None)
         self._settings = {env.name: env for env in self._declared if env.name not in self._in_file}
         needed = [Path(sys.prefix), *config.paths, *(script.path for script in scripts)]
-        self._protected = _in_protected_folders([*needed, path_in(flags, "--cwd") or config.cwd])
-        self._seconds = longest(config, scripts, flags)
+        self._protected = _in_protected_folders([*needed, _path_of_flag(flags, "--cwd") or config.cwd])
+        self._seconds = longest_call(config, scripts, flags)
         # -P: clients start servers in the user's project, whose files must not shadow our modules.
         command, *args = ["mcpsh"] if target.project else [sys.executable, "-P", "-m", "mcpsh"]
         self._client.refuse_expansions([command])
-        args += ["serve", *map(target.word_for, config.paths), *_joined(flags.values())]
-        content = {**present(type=self._client.local_type), **earlier.content, "command": command, "args": args}
-        self._values = self._environment(earlier) | self._fresh_values(stored)
+        args += ["serve", *map(target.word_for, config.paths), *_flag_words(flags.values())]
+        content = {**present(type=self._client.local_type), **existing.content, "command": command, "args": args}
+        self._values = self._environment(existing) | self._fresh_values(stored)
         forwarded = [name for name, env in self._settings.items() if self._is_forwarded(env)]
         if forwarded:
             content["env_vars"] = list(dict.fromkeys([*content.get("env_vars", ()), *forwarded]))
         content["env"] = self._values = {name: value for name, value in self._values.items() if name not in forwarded}
-        self.content: Json = target.written(content | setting(self._client, self._seconds, earlier.content))
+        self.content: Json = target.to_client_form(
+            content | timeout_setting(self._client, self._seconds, existing.content)
+        )
 
-    def _is_the_users_own(self, env: Env) -> bool:
-        """Whether its value stays out of the entry, unless --env gives one."""
+    def _is_per_user(self, env: Env) -> bool:
+        """Return whether the setting's value stays out of the entry, unless --env gives one."""
         return bool(self._target.project) or env.may_be_secret
 
     def _is_forwarded(self, env: Env) -> bool:
-        return self._client.forwards and self._is_the_users_own(env) and not self._values[env.name]
+        return self._client.forwards and self._is_per_user(env) and not self._values[env.name]
 
     def _fresh_values(self, stored: Mapping[str, str]) -> dict[str, str]:
         tagged = {env.name for env in self._declared if env.secret}
@@ -208,23 +118,23 @@ class ServerEntry:
             if sounds_secret(name) or name == variable("store") or name in tagged:
                 fix = f"Leave out --env {name}. Each user sets it where their client starts."
                 raise McpshError(f"{name} is a secret, and a portable entry is for committing", fix)
-        names = (name for name, env in self._settings.items() if not self._is_the_users_own(env))
+        names = (name for name, env in self._settings.items() if not self._is_per_user(env))
         values = {**{name: os.environ[name] for name in names if os.environ.get(name)}, **stored}
         self._client.refuse_expansions(values.values())
         return values
 
     def _placeholder(self, env: Env) -> str:
-        if self._is_the_users_own(env):
+        if self._is_per_user(env):
             return self._client.reference % env.name if self._client.reference else ""
         return env.default or ""
 
-    def _environment(self, earlier: Earlier) -> dict[str, str]:
-        """A placeholder from an earlier run would hide the env file's value, so that one goes."""
+    def _environment(self, existing: ExistingEntry) -> dict[str, str]:
+        """Return the entry's variables, without old placeholders that would hide the env file's values."""
         hiding = {(env.name, self._placeholder(env)) for env in self._declared if env.name in self._in_file}
-        kept = {name: value for name, value in earlier.env.items() if (name, str(value)) not in hiding}
+        kept = {name: value for name, value in existing.env.items() if (name, str(value)) not in hiding}
         values = {name: self._placeholder(env) for name, env in self._settings.items()} | kept
         if not self._target.project:
-            values["PATH"] = for_entry(self._client, self._scripts, str(kept.get("PATH") or ""))
+            values["PATH"] = _search_path(self._client, self._scripts, str(kept.get("PATH") or ""))
         return values
 
     def advice(self) -> Iterator[str]:
@@ -254,11 +164,100 @@ class ServerEntry:
             )
 
 
+def longest_call(config: Config, scripts: list[LoadedScript], flags: Flags) -> float:
+    """Return how many seconds a call can take. A call that starts a job lasts only until it gives a handle."""
+    flagged = _duration(flags, "--timeout") or config.settings.timeout
+    job_wait = _duration(flags, "--job-wait") or config.settings.job_wait
+    seconds = [
+        job_wait
+        if tool.background
+        else min(filter(None, (spec.tagged_limits(tool).timeout, flagged)), default=spec.defaults.timeout)
+        for spec in (script.spec for script in scripts)
+        for tool in spec.entries
+    ]
+    return max(seconds, default=flagged or Limits().timeout)
+
+
+def timeout_setting(client: ClientApp, seconds: float, existing: Json) -> Json:
+    """Return a client timeout above `seconds`, so that the model reads our error. It never lowers a timeout."""
+    if not client.timeout:
+        return {}
+    key, per_second, default = client.timeout
+    wanted = min(max(math.ceil(seconds) + _TIMEOUT_MARGIN, default), _MAX_TIMEOUT) * per_second
+    return {key: max(existing[key], wanted) if isinstance(existing.get(key), int | float) else wanted}
+
+
+def _search_path(client: ClientApp, scripts: list[LoadedScript], existing: str) -> str:
+    """Return the entry's PATH. It has all of the present one, as nobody can tell what a program will call.
+
+    An existing PATH is kept whole, as it may hold ${env:PATH}. Only folders known to be needed go before it.
+    """
+    needed = _needed_folders(scripts)
+    folders = [
+        folder
+        for written in os.get_exec_path()
+        if (folder := os.path.abspath(written)) not in existing.split(os.pathsep)
+        if folder in needed or (os.path.isabs(written) and os.path.isdir(folder) and not client.expansion_in(folder))
+    ]
+    client.refuse_expansions(folders)
+    path = (
+        [*(folder for folder in folders if folder in needed), existing, *folders]
+        if existing
+        else folders + _SYSTEM_PATH
+    )
+    return os.pathsep.join(dict.fromkeys(path))
+
+
+def _needed_folders(scripts: list[LoadedScript]) -> set[str]:
+    """Return the folders of the programs that the scripts declare or run, and of their interpreters."""
+    names = [name for each in scripts for name in (*each.spec.requires, *SyntaxTree(each.sources).external_commands())]
+    folders = set()
+    for program in filter(None, map(shutil.which, names)):  # the list grows during the loop
+        folders.add(os.path.dirname(os.path.abspath(program)))
+        with suppress(OSError), open(program, "rb") as file:
+            if (found := _INTERPRETER.match(file.read(256))) and os.fsdecode(found[1]) not in names:
+                names.append(os.fsdecode(found[1]))
+    return folders
+
+
+def _parse_flags(words: list[str]) -> Flags:
+    flags: Flags = {}
+    its_words: list[str] = []
+    for word in words:
+        if word.startswith("--"):
+            flag, sign, value = word.partition("=")
+            its_words = flags.setdefault(flag, [])
+            its_words += [flag, value] if sign else [flag]
+        else:
+            its_words.append(word)
+    return flags
+
+
+def _path_of_flag(flags: Flags, flag: str) -> Path | None:
+    """Return the flag's path if it exists. One that only the client can expand, as in ${workspaceFolder}, does not."""
+    return Path(flags[flag][-1]) if flag in flags and os.path.exists(flags[flag][-1]) else None
+
+
+def _env_file_values(flags: Flags, otherwise: Path | None = None) -> dict[str, str]:
+    file = _path_of_flag(flags, "--env-file") or otherwise
+    return read_env_file(file) if file else {}
+
+
+def _is_reference(word: str) -> bool:
+    return "$" in word or "{env:" in word or "{file:" in word
+
+
+def _duration(flags: Flags, flag: str) -> float | None:
+    with suppress(KeyError, ParseError):  # in an existing entry, it may be a variable
+        return kinds.parse_duration(flags[flag][-1])
+    return None
+
+
 def _in_protected_folders(paths: list[Path]) -> dict[Path, str]:
     folders = _PROTECTED_ON_MACOS if sys.platform == "darwin" else ()
     home = Path.home().resolve()
     return {path: folder for path in paths for folder in folders if path.resolve().is_relative_to(home / folder)}
 
 
-def _joined(flags: Iterable[list[str]]) -> list[str]:
+def _flag_words(flags: Iterable[list[str]]) -> list[str]:
     return [word for words in flags for word in words]

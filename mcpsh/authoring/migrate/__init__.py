@@ -1,10 +1,7 @@
-"""Rewrites a legacy server as one tagged script.
+"""`mcpsh migrate`: rewrites a legacy server as one tagged script, called the port.
 
-`switches` finds what a port could not keep, `flatten` joins the files and takes out what started the old main
-loop, `prune` drops what only the old core needed, `writing` turns the JSON into tags, and `review` lists what
-a person should look at.
-
-What a person should look at after a migration. Function bodies are never changed for them.
+`blockers` finds what a port could not keep, `flatten` joins the files and takes out the old SDK (the core), and
+`tagging` turns the JSON tool list into tags.
 """
 
 import re
@@ -13,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mcpsh.authoring.check.pitfalls import hidden_failures
-from mcpsh.authoring.migrate import flatten, switches, writing
+from mcpsh.authoring.migrate import blockers, flatten, tagging
 from mcpsh.authoring.migrate.flatten import MAIN_LOOPS, core_files
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.calls.loaded import LoadedScript
@@ -23,45 +20,47 @@ from mcpsh.script.legacy.hooks import Hooks
 from mcpsh.script.specs import ToolSpec
 from mcpsh.script.syntax import Fragment, SyntaxTree, line_of, name_of, text_of
 
+_FIELD_READ = re.compile(r"""\bjq\s+(?:-\w*r\w*|--raw-output)\s+['"]?\.(\w+)""")
+_PRESENCE_OR_SHAPE_TEST = re.compile(r"""-z\s|=~|=\s*["']?null\b""")
 
-class Migrated(NamedTuple):
+
+class Migration(NamedTuple):
+    """The text of the port, and notes on what a person should review."""
+
     script: str
     notes: list[Diagnostic]
 
 
-def rewrite(loaded: LoadedScript, output: Path) -> Migrated:
-    """Raises ScriptError if the port could serve or run what the original would not."""
+def rewrite(loaded: LoadedScript, output: Path) -> Migration:
+    """Return the port. Raise ScriptError if it could serve or run what the original would not."""
     tree = SyntaxTree(loaded.sources, recover=False)  # the port is cut from the files by byte offsets
     notes: list[Diagnostic] = []
     fatal: list[Diagnostic] = []
-    for diagnostic, is_contained in switches.unparsed(loaded, tree):
+    for diagnostic, is_contained in blockers.parse_errors(loaded, tree):
         is_ported = flatten.must_inline(diagnostic.where.file, loaded.manifest, tree)
         (fatal if is_ported and not is_contained else notes).append(diagnostic)
-    if fatal := fatal or list(switches.obstacles(loaded, tree)):
+    if fatal := fatal or list(blockers.find_blockers(loaded, tree)):
         raise ScriptError(*fatal)
     hooks = _hooks(loaded, tree)
     statements = flatten.Flattener(loaded, tree, output.parent, notes).flatten()
     if any(hooks):
         statements.insert(0, flatten.Statement("", f"{hooks.definitions()}\n", Location(loaded.path), False))
-    statements = flatten.without_unused(statements, loaded, tree, notes)
-    script = writing.tagged_script(statements, loaded, tree, hooks, notes)
-    notes += review(loaded, tree)
-    return Migrated(script, sorted(set(notes)))
+    statements = flatten.drop_unused(statements, loaded, tree, notes)
+    script = tagging.tagged_script(statements, loaded, tree, hooks, notes)
+    notes += _review_notes(loaded, tree)
+    return Migration(script, sorted(set(notes)))
 
 
 def _hooks(loaded: LoadedScript, tree: SyntaxTree) -> Hooks:
-    """Those that the server defines, even if not today."""
+    """Return the hooks that the server's code defines, even under a condition that did not hold in this load."""
     asked = translating.read_core(loaded.sources, loaded.manifest).hooks
     defined = tree.functions.keys() | loaded.manifest.functions.keys()
     cancels = any(f"{tool.function}_cancel" in defined for tool in loaded.spec.tools.values())
     return Hooks(tuple(hook for hook in asked.before if hook.function in defined), asked.on_cancel and cancels)
 
 
-_FIELD_READ = re.compile(r"""\bjq\s+(?:-\w*r\w*|--raw-output)\s+['"]?\.(\w+)""")
-_PRESENCE_OR_SHAPE_TEST = re.compile(r"""-z\s|=~|=\s*["']?null\b""")
-
-
-def review(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
+def _review_notes(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
+    """Yield what a person should look at afterwards, because the logic of the tools is never rewritten."""
     yield from (Diagnostic(*finding[1:]) for finding in hidden_failures(loaded.spec, tree))
     yield from loaded.spec.left_out
     yield from _overridden_handlers(tree)
@@ -77,21 +76,20 @@ def _overridden_handlers(tree: SyntaxTree) -> Iterator[Diagnostic]:
     for path, node, name in tree.definitions:
         if path not in cores and name in handlers:
             cause = f"{name} overrides the core's handler, and mcpsh never calls it"
-            yield Diagnostic(
-                Location(path, line_of(node)), cause, "Move what it added, such as access checks, into the tools."
-            )
+            fix = "Move what it added, such as access checks, into the tools."
+            yield Diagnostic(Location(path, line_of(node)), cause, fix)
 
 
 def _argument_handling(tool: ToolSpec, function: Fragment) -> Iterator[Diagnostic]:
+    """Note where a tool reads or validates an argument by hand, which its tags now do."""
     properties = tool.input.written.get("properties", {})
-    fields = {}  # by the variable that holds each
+    fields = {}  # the argument that each variable holds
     for assignment in syntax.find(function.node, "variable_assignment"):
         if (found := _FIELD_READ.search(text_of(assignment))) and found[1] in properties:
             fields[name_of(assignment)] = found[1]
             fix = f'With a @param tag, the value is already in "${found[1]}".'
-            yield Diagnostic(
-                function.locate(assignment), f"`jq -r .{found[1]}` starts a program to read an argument", fix
-            )
+            cause = f"`jq -r .{found[1]}` starts a program to read an argument"
+            yield Diagnostic(function.locate(assignment), cause, fix)
     for test in syntax.find(function.node, "test_command"):
         statement = next(each for each in syntax.ancestors(test) if each.type != "negated_command")
         tested = [fields[name] for name, _ in syntax.variables_read(test) if name in fields]

@@ -1,4 +1,4 @@
-"""What a port cannot keep. Loading both scripts shows only how they behave today, so this reads their text."""
+"""Finds what a port could not keep. A load shows only how a server behaves in one setting, so this reads its code."""
 
 import re
 from collections.abc import Iterator
@@ -14,54 +14,55 @@ from mcpsh.script.legacy import functions, translating
 from mcpsh.script.legacy.functions import Functions
 from mcpsh.script.syntax import SyntaxTree, enclosing_function, line_of, name_of, text_of
 
-_BY_HAND = "Serve the original as it is, or take that out, migrate, and put it back in the port."
-_FINDS_A_PATH = {"cd", "pwd", "dirname", "basename", "realpath", "readlink", "echo", "printf"}
-_ALWAYS_THE_SAME = {"0", "BASH_SOURCE", "PWD", "HOME", "MCP_SCRIPT_DIR"}
-_DEFINES = re.compile(
+_MANUAL_FIX = "Serve the original as it is, or take that out, migrate, and put it back in the port."
+_PATH_COMMANDS = {"cd", "pwd", "dirname", "basename", "realpath", "readlink", "echo", "printf"}
+_STABLE_VARIABLES = {"0", "BASH_SOURCE", "PWD", "HOME", "MCP_SCRIPT_DIR"}
+_DEFINES_TOOLS = re.compile(
     rb"(?m)^\s*(?:function +)?(?:tool_\w+|handle_tools_\w+|process_request|mcp_before_tool_call) *[({]"
     rb"|MCP_TOOLS_LIST_FILE="
 )
 _WRITERS = ("cp", "mv", "ln", "tee", "install", "sponge")
 
 
-def unparsed(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[tuple[Diagnostic, bool]]:
-    """Each place that the parser cannot read, and whether it still found every function around it."""
+def parse_errors(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[tuple[Diagnostic, bool]]:
+    """Yield each file's first parse error, and whether the parser still found every function around it."""
     for path, root in tree.roots.items():
         if not root.has_error:
             continue
         real = {name for name, where in loaded.manifest.functions.items() if where.file == path}
-        faults = list(_faults(root))
-        holders = [each for each in root.named_children if each.has_error]
+        errors = list(_error_nodes(root))
+        broken = [each for each in root.named_children if each.has_error]
         is_contained = real <= tree.names_defined_in(path) and all(
             each.type == "function_definition" and len(list(syntax.find(each, "function_definition"))) == 1
-            for each in holders
+            for each in broken
         )
-        is_contained &= bool(holders) and all(re.search(r"[;\s]\}$", text_of(each)) for each in holders)
-        where = Location(path, line_of(faults[0]) if faults else 0)
+        is_contained &= bool(broken) and all(re.search(r"[;\s]\}$", text_of(each)) for each in broken)
+        where = Location(path, line_of(errors[0]) if errors else 0)
         fix = "Write it more plainly. An extended glob can be a `case` pattern, or be kept in a variable."
         yield Diagnostic(where, "mcpsh cannot parse the code here", fix), is_contained
 
 
-def _faults(node: Node) -> Iterator[Node]:
-    inner = [fault for child in node.children if child.has_error for fault in _faults(child)]
+def _error_nodes(node: Node) -> Iterator[Node]:
+    inner = [fault for child in node.children if child.has_error for fault in _error_nodes(child)]
     yield from inner or [node]
 
 
-def obstacles(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
+def find_blockers(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
+    """Yield each reason why the server cannot be ported automatically."""
     tools_file = translating.tool_list(loaded.spec.files[0], loaded.manifest)
-    choices = [*_ListChoice(loaded, tree).switches(), *_rewrites(tree, tools_file)]
+    choices = [*_ToolListVariable(loaded, tree).runtime_choices(), *_tool_list_writes(tree, tools_file)]
     for where, how in choices[:1]:
-        yield Diagnostic(where, f"the tool list is chosen at run time, {how}, and a port has only one", _BY_HAND)
+        yield Diagnostic(where, f"the tool list is chosen at run time, {how}, and a port has only one", _MANUAL_FIX)
     if not loaded.spec.tools and not choices:
         yield Diagnostic(Location(tools_file), "the tool list is empty, so there is nothing to port", "List a tool.")
     yield from _optional_handlers(loaded, tree)
     for path, root in tree.roots.items():
         yield from _optional_tools(loaded, tree, path, root)
-        yield from _locals_of_the_start(tree, path, root)
+        yield from _lost_locals(tree, path, root)
 
 
 def _conditions(node: Node) -> list[Node]:
-    """Those that `node` stands under or comes after, other than main guards and tests for the core."""
+    """Return the conditions that decide whether `node` runs, other than start-up guards."""
     found = list(functions.enclosing(node))
     for statement in functions.earlier(node):
         for jump in functions.jumps(statement, lambda _: False):
@@ -69,11 +70,11 @@ def _conditions(node: Node) -> list[Node]:
                 node
             ):
                 found += [] if flatten.is_include_guard(jump) else functions.enclosing(jump, statement)
-    return [each for each in found if not flatten.is_always_so(each)]
+    return [each for each in found if not flatten.is_startup_guard(each)]
 
 
-class _ListChoice:
-    """Follows the variable that names the tool list back to all that goes into it."""
+class _ToolListVariable:
+    """Traces the variable that names the tool list back to everything that goes into it."""
 
     def __init__(self, loaded: LoadedScript, tree: SyntaxTree) -> None:
         self._loaded = loaded
@@ -81,7 +82,8 @@ class _ListChoice:
         self._assignments = [(path, *each) for path, root in tree.roots.items() for each in functions.assignments(root)]
         self._followed = {legacy.TOOLS_VARIABLE}
 
-    def switches(self, name: str = legacy.TOOLS_VARIABLE) -> Iterator[tuple[Location, str]]:
+    def runtime_choices(self, name: str = legacy.TOOLS_VARIABLE) -> Iterator[tuple[Location, str]]:
+        """Yield each place where the variable's value depends on the run, and how it does."""
         is_the_list = name == legacy.TOOLS_VARIABLE
         for path, _, node in (each for each in self._assignments if each[1] == name):
             where, function = Location(path, line_of(node)), enclosing_function(node)
@@ -96,7 +98,7 @@ class _ListChoice:
             if function and _is_called_conditionally(name_of(function), self._tree):
                 yield where, f"by {name_of(function)}"
             for command, _ in syntax.commands_run(node):
-                if command not in _FINDS_A_PATH:
+                if command not in _PATH_COMMANDS:
                     yield where, f"by {command}"
             for other in read:
                 is_assigned = any(
@@ -105,11 +107,11 @@ class _ListChoice:
                 if other == legacy.TOOLS_VARIABLE:
                     if self._loaded.environment.get(other) == self._loaded.manifest.variables.get(other):
                         yield where, f"by ${other}"
-                elif other not in _ALWAYS_THE_SAME and not is_assigned:
+                elif other not in _STABLE_VARIABLES and not is_assigned:
                     yield where, f"by ${other}"
                 elif other not in self._followed:
                     self._followed.add(other)
-                    yield from self.switches(other)
+                    yield from self.runtime_choices(other)
 
 
 def _rest_of_word(node: Node) -> str:
@@ -128,7 +130,7 @@ def _is_called_conditionally(function: str, tree: SyntaxTree, within: tuple[str,
     )
 
 
-def _rewrites(tree: SyntaxTree, tools_file: Path) -> Iterator[tuple[Location, str]]:
+def _tool_list_writes(tree: SyntaxTree, tools_file: Path) -> Iterator[tuple[Location, str]]:
     names = re.compile(rf"{legacy.TOOLS_VARIABLE}|(?<![\w.-]){re.escape(tools_file.name)}")
     for path, root in tree.roots.items():
         aliases = {
@@ -154,57 +156,61 @@ def _rewrites(tree: SyntaxTree, tools_file: Path) -> Iterator[tuple[Location, st
 
 
 def _optional_handlers(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
-    """An override that is not in force today was never searched for gates."""
-    functions = Functions(loaded.sources, loaded.manifest)
-    handlers = {each.name for each in functions.reachable(legacy.MAIN_LOOP)} - {"log"}
+    """Refuse a handler that is replaced under a condition, because the load never searched it for gates."""
+    legacy_functions = Functions(loaded.sources, loaded.manifest)
+    handlers = {each.name for each in legacy_functions.reachable(legacy.MAIN_LOOP)} - {"log"}
     hooks = {hook.function for hook in translating.read_core(loaded.sources, loaded.manifest).hooks.before}
-    kept = {each.name for hook in hooks for each in functions.reachable(hook)}
+    kept = {each.name for hook in hooks for each in legacy_functions.reachable(hook)}
     for path, node, name in tree.definitions:
-        if name in handlers - kept and node.parent != tree.roots[path] and functions.replaced(name):
+        if name in handlers - kept and node.parent != tree.roots[path] and legacy_functions.replaced(name):
             cause = f"{name} is replaced only under a condition, and a port has no such handler"
-            yield Diagnostic(Location(path, line_of(node)), cause, _BY_HAND)
+            yield Diagnostic(Location(path, line_of(node)), cause, _MANUAL_FIX)
 
 
 def _optional_tools(loaded: LoadedScript, tree: SyntaxTree, path: Path, root: Node) -> Iterator[Diagnostic]:
-    """Files with tools are joined into the port, where they can no longer be left out."""
+    """Refuse a file of tools that is sourced under a condition, because the port would always include it."""
     for command in syntax.commands(root, "source", "."):
         files = flatten.included_by(command, path, loaded.manifest)
         function = enclosing_function(command)
-        conditions = [each for each in _conditions(command) if not _asks_for_the_file(each, command)]
+        conditions = [each for each in _conditions(command) if not _tests_for_file(each, command)]
         if files:
             is_optional = conditions or (function and _is_called_conditionally(name_of(function), tree))
             matters = is_optional and any(flatten.must_inline(file, loaded.manifest, tree) for file in files)
-        else:  # not today
-            name = re.search(r"[\w.-]+(?=[\"']?$)", "".join(map(text_of, syntax.arguments_of(command)[:1])))
+        else:  # this load did not source it
+            name = re.search(r"[\w.-]+(?=[\"']?$)", _sourced_word(command))
             near = (
                 [file for pattern in ("", "*/") for file in path.parent.glob(pattern + name[0])]
                 if name and name[0].strip(".")
                 else []
             )
             matters = any(
-                file.is_file() and file not in tree.roots and _DEFINES.search(file.read_bytes()) for file in near
+                file.is_file() and file not in tree.roots and _DEFINES_TOOLS.search(file.read_bytes()) for file in near
             )
         if matters:
             cause = "whether this file is sourced is decided at run time, and a port would decide it for good"
-            yield Diagnostic(Location(path, line_of(command)), cause, _BY_HAND)
+            yield Diagnostic(Location(path, line_of(command)), cause, _MANUAL_FIX)
     if path != loaded.spec.files[0] and flatten.must_inline(path, loaded.manifest, tree):
         for jump in flatten.top_level_returns(root):
             if re.fullmatch(r"return(?: 0)?", text_of(jump)) and not all(
-                map(flatten.is_always_so, functions.enclosing(jump))
+                map(flatten.is_startup_guard, functions.enclosing(jump))
             ):
                 cause = "this may skip the rest of its file, which a port cannot do"
                 yield Diagnostic(Location(path, line_of(jump)), cause, "Put the rest of the file inside an `if`.")
 
 
-def _asks_for_the_file(condition: Node, command: Node) -> bool:
-    file = "".join(map(text_of, syntax.arguments_of(command)[:1]))
+def _sourced_word(command: Node) -> str:
+    return "".join(map(text_of, syntax.arguments_of(command)[:1]))
+
+
+def _tests_for_file(condition: Node, command: Node) -> bool:
+    file = _sourced_word(command)
     return condition.type == "for_statement" or bool(
         re.fullmatch(rf"\[\[? +(?:! +)?-[efrs] +{re.escape(file)} +\]\]?", text_of(condition))
     )
 
 
-def _locals_of_the_start(tree: SyntaxTree, path: Path, root: Node) -> Iterator[Diagnostic]:
-    """Tools ran inside the function that started the main loop, and saw its local variables."""
+def _lost_locals(tree: SyntaxTree, path: Path, root: Node) -> Iterator[Diagnostic]:
+    """Refuse locals of the function that started the main loop, if other functions read them."""
     for function in filter(None, map(enclosing_function, syntax.commands(root, legacy.MAIN_LOOP))):
         others = [node for _, node, _ in tree.functions.values() if node != function]
         for name in sorted(functions.locals_of(function)):

@@ -1,4 +1,4 @@
-"""Writes a legacy catalogue as tags, and compares two catalogues."""
+"""Writes a legacy server's tool list as tags in the port, and checks that both scripts then serve the same."""
 
 import json
 import re
@@ -22,12 +22,12 @@ from mcpsh.script.syntax import SyntaxTree
 from mcpsh.script.tags import Taken
 
 _STRICT_MODE = re.compile(r"\bset\s+(?:-\w*e|.*\berrexit)|\btrap\b.*\bERR\b")
-_RELAX = """
+_DISABLE_ERREXIT = """
 # The old core ran tools with errexit and the ERR trap off. Remove this once they are ready for both.
 set +e
 trap - ERR
 """
-_OTHER_LIST = """\
+_TOOL_LIST_GUARD = """\
 if [[ -n ${{{variable}-}} && ${variable} != {path} ]]; then
   echo "{variable} no longer chooses the tools. Unset it, and use --enable or --disable." >&2
   exit 1
@@ -41,16 +41,17 @@ _DEFAULT_HINTS = {"readOnlyHint": False, "idempotentHint": False, "destructiveHi
 def tagged_script(
     statements: list[Statement], loaded: LoadedScript, tree: SyntaxTree, hooks: Hooks, notes: list[Diagnostic]
 ) -> str:
+    """Return the text of the port: a header, then the statements, with a comment block above each tool."""
     spec = loaded.spec
     body = "".join(f"{each.comments}{each.code}\n" for each in _in_listed_order(statements, spec))
     if any(hooks):
         body = _with_hook_calls(body, spec)
-    lines = (_refusal_of_other_lists(loaded, body) + body.lstrip("\n")).split("\n")
+    lines = (_tool_list_guard(loaded, body) + body.lstrip("\n")).split("\n")
     listed = {tool.function: tool for tool in spec.tools.values()}
     definitions = SyntaxTree.of_text("\n".join(lines)).definitions
     for _, node, name in reversed([each for each in definitions if each.function.startswith("tool_")]):
         tool = listed.get(name)
-        block = _block(tool, loaded, tree, hooks, notes) if tool else ["@private"]
+        block = _comment_block(tool, loaded, tree, hooks, notes) if tool else ["@private"]
         row, column = node.start_point
         before, line = lines[row].encode()[:column].decode(), lines[row].encode()[column:].decode()
         indent = "" if before.strip() else before
@@ -58,11 +59,11 @@ def tagged_script(
         lines[row : row + 1] = [*above, *(f"{indent}# {words}".rstrip() for words in block), indent + line]
     is_strict = any(_STRICT_MODE.search(line) for source in loaded.sources.values() for _, line in source.code)
     header = "".join(f"# {words}\n" for words in _header(loaded, body))
-    return f"#!/usr/bin/env bash\n{header}\n" + "\n".join(lines) + (_RELAX if is_strict else "")
+    return f"#!/usr/bin/env bash\n{header}\n" + "\n".join(lines) + (_DISABLE_ERREXIT if is_strict else "")
 
 
 def _with_hook_calls(body: str, spec: ScriptSpec) -> str:
-    """Each tool starts by running the hooks."""
+    """Return the code with a call of the hooks at the start of each tool."""
     code, pending = body.encode(), {tool.function: tool for tool in spec.tools.values()}
     listed = set(pending)
     for _, node, name in reversed(SyntaxTree.of_text(body).definitions):
@@ -81,14 +82,14 @@ def _with_hook_calls(body: str, spec: ScriptSpec) -> str:
     return code.decode()
 
 
-def _refusal_of_other_lists(loaded: LoadedScript, body: str) -> str:
-    """For a server that let the environment choose its list: the first thing it does is to read the variable."""
+def _tool_list_guard(loaded: LoadedScript, body: str) -> str:
+    """Return code that refuses another tool list, if the original let the environment choose its list."""
     variable = legacy.TOOLS_VARIABLE
     lines = (line for source in loaded.sources.values() for _, line in source.code if variable in line)
     if not re.search(rf"\$\{{?{variable}", next(lines, "")):
         return ""
     path = str(_old_list(loaded)) if f"${variable}" in names_used(body) else ""  # the default of its @env tag
-    return _OTHER_LIST.format(variable=variable, path=shlex.quote(path)).replace(f" && ${variable} != ''", "")
+    return _TOOL_LIST_GUARD.format(variable=variable, path=shlex.quote(path)).replace(f" && ${variable} != ''", "")
 
 
 def _old_list(loaded: LoadedScript) -> Path:
@@ -96,7 +97,7 @@ def _old_list(loaded: LoadedScript) -> Path:
 
 
 def _in_listed_order(statements: list[Statement], spec: ScriptSpec) -> list[Statement]:
-    """Tools are now listed in the order of their definitions."""
+    """Sort the tools as the old list did, because mcpsh lists them in the order of their definitions."""
     rank = {tool.function: index for index, tool in enumerate(spec.tools.values())}
     defined = [syntax.parse(each.code).named_children for each in statements]
     slots = {
@@ -113,9 +114,9 @@ def _in_listed_order(statements: list[Statement], spec: ScriptSpec) -> list[Stat
 
 def _header(loaded: LoadedScript, body: str) -> Iterator[str]:
     header, defaults = loaded.spec.header, loaded.spec.defaults
-    yield f"@server {_quoted(_flat(header.name))} {'-'.join(header.version.split())}"
+    yield f"@server {_quoted(_one_line(header.name))} {'-'.join(header.version.split())}"
     if header.instructions:
-        yield f"@instructions {_flat(header.instructions)}"
+        yield f"@instructions {_one_line(header.instructions)}"
     if f"${legacy.TOOLS_VARIABLE}" in names_used(body):
         path = _old_list(loaded)
         yield f"@env {legacy.TOOLS_VARIABLE} default={_quoted(str(path))} The old tool list, which the script reads"
@@ -124,45 +125,42 @@ def _header(loaded: LoadedScript, body: str) -> Iterator[str]:
     yield f"@stderr {defaults.stderr}"
 
 
-def _block(tool: ToolSpec, loaded: LoadedScript, tree: SyntaxTree, hooks: Hooks, notes: list[Diagnostic]) -> list[str]:
+def _comment_block(
+    tool: ToolSpec, loaded: LoadedScript, tree: SyntaxTree, hooks: Hooks, notes: list[Diagnostic]
+) -> list[str]:
     lines = tool.description.strip().splitlines()
     read_back = SourceFile(Path(), "\n".join(f"# {line}" for line in lines)).blocks
     if lines and read_back[0].description != tool.description.strip():
-        lines = [_flat(tool.description)]  # a line of it would be taken for a tag or a ruler
+        lines = [_one_line(tool.description)]  # a line of it would be taken for a tag or a ruler
     if tool.title:
-        lines.append(f"@title {_flat(tool.title)}")
+        lines.append(f"@title {_one_line(tool.title)}")
     try:
         for function in (tool.function, *(hook.function for hook in hooks.before)):
             _check_names_are_free(tool, function, tree)
         if hooks.before and '"default"' in jsontext.compact(tool.input.written):
             raise ParseError("a hook would see defaults that the client did not send", "")
         lines += _param_tags(tool, loaded, notes)
-    except ParseError as parse_error:
+    except ParseError as error:
         first, *rest = json.dumps(tool.input.written, indent=2, ensure_ascii=False).split("\n")
         lines += [f"@input-schema {first}", *(f"  {line}" for line in rest)]
-        notes.append(
-            Diagnostic(
-                tool.where,
-                f"{tool.name} keeps its JSON Schema, because {parse_error.cause}",
-                "Its arguments arrive in $1 only.",
-            )
-        )
+        cause = f"{tool.name} keeps its JSON Schema, because {error.cause}"
+        notes.append(Diagnostic(tool.where, cause, "Its arguments arrive in $1 only."))
     lines += _annotation_tags(tool)
     # With no block of its own, the function would take an old comment above it.
     return lines or [f"@input-schema {jsontext.compact(tool.input.written)}"]
 
 
 def _check_names_are_free(tool: ToolSpec, function: str, tree: SyntaxTree) -> None:
-    """Raises Mistake if binding a parameter would fill a variable that the code counts on being empty."""
+    """Raise ParseError if binding a parameter would fill a variable that the code counts on being empty."""
     functions = [tree.functions[name].node for name in tree.reachable([function])]
     for name in tool.input.written.get("properties", {}):
         readers = (each for each in functions if f"${name}" in names_used(syntax.text_of(each)))
-        if any(not (_starts_afresh(name, each) or _starts_afresh(name, functions[0])) for each in readers):
+        if any(not (_initializes(name, each) or _initializes(name, functions[0])) for each in readers):
             raise ParseError(f"its code already uses a variable called {name}, and does not declare it local", "")
 
 
-def _starts_afresh(name: str, function: Node) -> bool:
-    """Whether the function makes the variable its own, or assigns it before anything can read it."""
+def _initializes(name: str, function: Node) -> bool:
+    """Return whether the function declares the variable, or assigns it before anything can read it."""
     owning = syntax.find(function, "declaration_command", "for_statement")
     if any(name in (syntax.name_of(child), syntax.text_of(child)) for node in owning for child in node.named_children):
         return True
@@ -183,7 +181,7 @@ def _annotation_tags(tool: ToolSpec) -> list[str]:
 
 
 def _param_tags(tool: ToolSpec, loaded: LoadedScript, notes: list[Diagnostic]) -> list[str]:
-    """Raises Mistake unless the tags give back the same schema."""
+    """Return the tool's `@param` lines. Raise ParseError unless they give back the same schema."""
     document = tool.input.written
     written, parsed = [], []
     for name, part in document.get("properties", {}).items():
@@ -193,16 +191,11 @@ def _param_tags(tool: ToolSpec, loaded: LoadedScript, notes: list[Diagnostic]) -
         parsed.append(Taken(loaded.manifest.variables).check(params.parse(words), ()))
         written.append(f"@param {words}")
     closed = {"additionalProperties": False} if parsed else {}
-    if _essence({**params.object_schema(parsed), **closed}) != _essence(closed | document):
+    if _normalized({**params.object_schema(parsed), **closed}) != _normalized(closed | document):
         raise ParseError("tags cannot say all of it", "")
     if any("default=" in line or "format=" in line for line in written):
-        notes.append(
-            Diagnostic(
-                tool.where,
-                f"{tool.name} now gets its defaults in $1, and formats are enforced",
-                "Check that it expects that.",
-            )
-        )
+        cause = f"{tool.name} now gets its defaults in $1, and formats are enforced"
+        notes.append(Diagnostic(tool.where, cause, "Check that it expects that."))
     return written
 
 
@@ -222,7 +215,7 @@ def _param_words(name: str, part: Json) -> str:
     keys["enum"] = ",".join(map(params.untyped, item["enum"])) if "enum" in item else None
     pairs = [f"{key}={_quoted(params.untyped(value))}" for key, value in keys.items() if value is not None]
     words = " ".join(
-        [name, f"{item['type']}[]" if is_array else item["type"], *pairs, _flat(part.get("description", ""))]
+        [name, f"{item['type']}[]" if is_array else item["type"], *pairs, _one_line(part.get("description", ""))]
     ).strip()
     if not words.isprintable():
         raise ParseError(f"{name.rstrip('?')} has a control character", "")
@@ -235,32 +228,31 @@ def _quoted(word: str) -> str:
     return f"'{word}'" if '"' in word else f'"{word}"'
 
 
-def _flat(words: str) -> str:
+def _one_line(words: str) -> str:
     return " ".join(words.split())
 
 
-def _essence(schema: Json) -> Json:
-    """A schema less the differences that mean nothing."""
+def _normalized(schema: Json) -> Json:
+    """Return the schema without the differences that mean nothing."""
     properties = {
-        name: {**part, "description": _flat(part.get("description", ""))} if isinstance(part, dict) else part
+        name: {**part, "description": _one_line(part.get("description", ""))} if isinstance(part, dict) else part
         for name, part in schema.get("properties", {}).items()
     }
     return {**schema, "properties": properties, "required": sorted(schema.get("required", ()))}
 
 
 def differences(old: ScriptSpec, new: ScriptSpec) -> Iterator[Diagnostic]:
-    """Apart from white space, the order of tools, and `@param`'s refusal of unknown arguments."""
+    """Yield what clients would see change, except white space, tool order and the refusal of unknown arguments."""
     identities = [
-        (_flat(each.header.name), "-".join(each.header.version.split()), _flat(each.header.instructions or ""))
+        (_one_line(each.header.name), "-".join(each.header.version.split()), _one_line(each.header.instructions or ""))
         for each in (old, new)
     ]
     fix = "Simplify that part of the original, or serve the original as it is."
     if identities[0] != identities[1]:
         yield Diagnostic(Location(new.files[0], 2), "the server's name, version or instructions differ", fix)
     for name in old.tools.keys() ^ new.tools.keys():
-        yield Diagnostic(
-            (old.tools.get(name) or new.tools[name]).where, f"only one of the two scripts serves {name}", fix
-        )
+        tool = old.tools.get(name) or new.tools[name]
+        yield Diagnostic(tool.where, f"only one of the two scripts serves {name}", fix)
     for name in old.tools.keys() & new.tools.keys():
         before, after = (_seen_by_clients(each.tools[name], closed=bool(new.tools[name].params)) for each in (old, new))
         for part in (part for part in before if before[part] != after[part]):
@@ -271,10 +263,10 @@ def _seen_by_clients(tool: ToolSpec, closed: bool) -> Json:
     hints = _DEFAULT_HINTS | dict(tool.annotations)
     if tool.is_read_only:  # the other two then have no meaning
         hints |= {"idempotentHint": True, "destructiveHint": False}
-    schema = _essence({"additionalProperties": not closed, **tool.input.written})
+    schema = _normalized({"additionalProperties": not closed, **tool.input.written})
     return {
-        "description": _flat(tool.description),
-        "title": _flat(tool.title or ""),
+        "description": _one_line(tool.description),
+        "title": _one_line(tool.title or ""),
         "schema": schema,
         "annotations": hints,
     }
