@@ -18,9 +18,7 @@ _EXTGLOB = rb"[@!?*+]\((?:[^\s()]|\([^\s()]*\))+\)"
 
 # Valid bash that the grammar rejects, each with a rewrite of the same length that it accepts.
 _WORKAROUNDS: dict[bytes, Callable[[bytes], bytes]] = {
-    rb"\(\(.*?\)\)": lambda arithmetic: re.sub(
-        rb"\d+#(?=\$)", lambda base: base[0][:-1] + b"+", arithmetic
-    ),  # no extglob here
+    rb"\(\(.*?\)\)": lambda text: re.sub(rb"\d+#(?=\$)", lambda base: base[0][:-1] + b"+", text),  # no extglob in here
     _EXTGLOB: lambda pattern: re.sub(rb"[^\w$\"'{}\\]", b".", pattern),
     rb"\\[\\?*]": lambda escape: b"__",
     rb"(?:>[>&]? *[^\s<>|;&]+ +)<<<": lambda redirections: redirections[:-2] + b"  ",

@@ -61,22 +61,22 @@ class ScriptCode(SyntaxTree):
         self.functions |= {each.function: each for each in self.definitions if _is_in_force(each, loaded)}
         self._sorted_functions = sorted(self.functions)
         # A legacy server's top level leads to its core's main loop, which is never run.
-        roots = set() if loaded.spec.is_legacy else self.serving_files
-        top_level = (part.node for part in self.fragments if not part.function and part.path in roots)
+        run_files = set() if loaded.spec.is_legacy else self.serving_files
+        top_level = (each.node for each in self.fragments if not each.function and each.path in run_files)
         starts = [name for node in top_level for name in self._mentioned_in(node)]
         reached = {"", *self.reachable([*(name for tool in tools for name in functions_of(tool)), *starts])}
-        self.reached = [part for part in self.fragments if part.function in reached and part.path not in self.libraries]
-        unreached = (part for part in self.fragments if part.function not in reached)
-        self.checked = self.reached + [part for part in unreached if part.path in self.serving_files]
+        self.reached = [each for each in self.fragments if each.function in reached and each.path not in self.libraries]
+        unreached = (each for each in self.fragments if each.function not in reached)
+        self.checked = self.reached + [each for each in unreached if each.path in self.serving_files]
 
     @cached_property
     def assigned_variables(self) -> set[str]:
-        return set().union(*(syntax.variables_assigned(part.node) for part in self.fragments))
+        return set().union(*(syntax.variables_assigned(each.node) for each in self.fragments))
 
     def own_functions(self, names: Iterable[str]) -> list[Fragment]:
         """Return these functions and all that they call, except those of libraries."""
         fragments = (self.functions[name] for name in self.reachable(names))
-        return [part for part in fragments if part.path not in self.libraries]
+        return [each for each in fragments if each.path not in self.libraries]
 
     def _find_callees(self, function: str) -> list[str]:
         return list(dict.fromkeys(self._mentioned_in(self.functions[function].node)))
@@ -121,7 +121,7 @@ def _is_library(file: Path, script: Path) -> bool:
 def silenced_rules(loaded: LoadedScript, code: ScriptCode) -> set[tuple[str, Location]]:
     """Return each rule and line that a `# mcpsh disable=RULE` comment covers."""
     function_ends: dict[object, dict[int, int]] = defaultdict(dict)
-    for path, node, _ in (*code.functions.values(), *(part for part in code.fragments if part.function)):
+    for path, node, _ in (*code.functions.values(), *(each for each in code.fragments if each.function)):
         function_ends[path][line_of(node)] = last_line_of(node)
     return {
         (rule, Location(path, line))

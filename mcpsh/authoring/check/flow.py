@@ -66,8 +66,8 @@ class FlowAnalysis:
         self.summaries: dict[tuple[object, ...], list[CallSummary]] = {}
         self.associative = {
             name_of(child) or text_of(child)
-            for part in code.fragments
-            for declaration in syntax.find(part.node, "declaration_command")
+            for fragment in code.fragments
+            for declaration in syntax.find(fragment.node, "declaration_command")
             if "A" in _flags_of(declaration) or "n" in _flags_of(declaration)
             for child in declaration.named_children
         }

@@ -53,8 +53,8 @@ def _bound_variables(loaded: LoadedScript, code: ScriptCode) -> set[str]:
     names = {"MCP_ARGV", *REQUEST_VARIABLES, *(env.name for env in loaded.spec.env)}
     names.update(param.name for tool in loaded.spec.entries for param in tool.params)
     names.update(words[0] for tool in loaded.spec.entries for words in tool.asks)
-    for part in code.fragments:
-        for command in syntax.commands(part.node, "mcp_ask", "mcp_request"):
+    for fragment in code.fragments:
+        for command in syntax.commands(fragment.node, "mcp_ask", "mcp_request"):
             words = syntax.arguments_of(command)
             names.update(map(text_of, words[:1] if name_of(command) == "mcp_ask" else words[::3]))
     return names
@@ -63,13 +63,13 @@ def _bound_variables(loaded: LoadedScript, code: ScriptCode) -> set[str]:
 def _unknown_helpers(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
     known = {*loaded.spec.requires, *loaded.manifest.functions, *code.functions}
     helpers = [function for function in loaded.manifest.functions if function.startswith("mcp_")]
-    for part in code.checked:
-        for name, command in syntax.commands_run(part.node):
+    for fragment in code.checked:
+        for name, command in syntax.commands_run(fragment.node):
             if name.startswith("mcp_") and name not in known:
                 known.add(name)
                 meant = text.nearest(name, helpers, 0.8)
                 fix = f"Write {meant}." if meant else f"The helpers are {', '.join(helpers)}."
-                yield Finding("unknown-helper", part.locate(command), f"{name} is not a helper", fix)
+                yield Finding("unknown-helper", fragment.locate(command), f"{name} is not a helper", fix)
 
 
 def _undeclared_programs(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
@@ -77,9 +77,11 @@ def _undeclared_programs(loaded: LoadedScript, code: ScriptCode) -> Iterator[Fin
     functions = {*loaded.manifest.functions, *code.functions}
     probes = _Probes(code)
     known = {*_STANDARD_COMMANDS.split(), *_KEYWORDS, *loaded.spec.requires, *functions}
-    known.update(name for part in code.reached for name in probes.programs_in(part.node))
-    for part in (part for part in code.reached if not part.node.has_error):  # any word may seem a command
-        for name, command in syntax.commands_run(part.node):
+    known.update(name for fragment in code.reached for name in probes.programs_in(fragment.node))
+    for fragment in (
+        fragment for fragment in code.reached if not fragment.node.has_error
+    ):  # any word may seem a command
+        for name, command in syntax.commands_run(fragment.node):
             if (
                 name in known
                 or name.startswith("mcp_")
@@ -89,7 +91,7 @@ def _undeclared_programs(loaded: LoadedScript, code: ScriptCode) -> Iterator[Fin
                 continue
             known.add(name)
             fix = f"Add `# @requires {name}`."
-            yield Finding("missing-requires", part.locate(command), f"the program {name} is not declared", fix)
+            yield Finding("missing-requires", fragment.locate(command), f"the program {name} is not declared", fix)
 
 
 class _Probes:
@@ -138,10 +140,10 @@ def _undeclared_settings(loaded: LoadedScript, code: ScriptCode) -> Iterator[Fin
     given = _bound_variables(loaded, code) | code.assigned_variables | _USUAL_SETTINGS
     given |= loaded.manifest.variables.keys() - loaded.environment.keys()  # made by `eval`, say
     reads: dict[str, list[tuple[Location, Node]]] = defaultdict(list)
-    for part in code.reached:
-        for name, node in syntax.variables_read(part.node):
+    for fragment in code.reached:
+        for name, node in syntax.variables_read(fragment.node):
             if name.isupper() and name not in given and not params.is_reserved(name) and not name.startswith("XDG_"):
-                reads[name].append((part.locate(node), node))
+                reads[name].append((fragment.locate(node), node))
     for name, places in reads.items():
         cause = f"the setting {name} is not declared, and desktop clients pass on almost no environment"
         yield Finding("missing-env", places[0][0], cause, _declaration_fix(name, places))
@@ -174,7 +176,7 @@ def check_shellcheck(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding
     if not shellcheck:
         return
     assigned = _bound_variables(loaded, code) | code.assigned_variables
-    used = {name for part in code.fragments for name, _ in syntax.variables_read(part.node)}
+    used = {name for fragment in code.fragments for name, _ in syntax.variables_read(fragment.node)}
     for path, lines in _checked_lines(loaded, code).items():
         done = _run_shellcheck(shellcheck, lines, path.parent, may_skip_data_flow=path not in code.serving_files)
         if done.returncode > 1:
@@ -207,7 +209,9 @@ def _checked_lines(loaded: LoadedScript, code: ScriptCode) -> dict[Path, list[st
     """Return the lines of the author's files, with the functions that are not checked blanked out."""
     files = {path: list(source.lines) for path, source in loaded.sources.items() if path not in code.libraries}
     checked = set(code.checked)
-    for path, node, _ in (part for part in code.fragments if part.path in files and part not in checked):
+    for path, node, _ in (
+        fragment for fragment in code.fragments if fragment.path in files and fragment not in checked
+    ):
         first, last = line_of(node), syntax.last_line_of(node)
         if "\n".join(files[path][first - 1 : last]).strip() == text_of(node):  # it shares no line with other code
             files[path][first - 1 : last] = [":", *[""] * (last - first)]

@@ -36,19 +36,21 @@ _POINTS_ELSEWHERE = re.compile(
 def check_pitfalls(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
     """Report code that cannot be parsed, `$$` in a path, and failures that a result helper swallows."""
     yield from _unparsed(spec, code)
-    commands = (each for part in code.fragments for each in syntax.commands(part.node, "set", "shopt"))
+    commands = (each for fragment in code.fragments for each in syntax.commands(fragment.node, "set", "shopt"))
     has_pipefail = any(re.search(r"-\w*o +pipefail", text_of(command)) for command in commands)
-    for part in code.checked:
-        yield from _pids_in_paths(part)
-        for helper in syntax.commands(part.node, *_RESULT_HELPERS):
-            yield from _swallowed_failures(helper, part, code, has_pipefail)
+    for fragment in code.checked:
+        yield from _pids_in_paths(fragment)
+        for helper in syntax.commands(fragment.node, *_RESULT_HELPERS):
+            yield from _swallowed_failures(helper, fragment, code, has_pipefail)
 
 
 def _unparsed(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
     first_errors = {}  # one for each function and each file's top level, because one error causes more
-    for part in code.checked:
-        if (part.path, part.function) not in first_errors and part.node.has_error:
-            first_errors[part.path, part.function] = Location(part.path, syntax.unparsable_line(part.node))
+    for fragment in code.checked:
+        if (fragment.path, fragment.function) not in first_errors and fragment.node.has_error:
+            first_errors[fragment.path, fragment.function] = Location(
+                fragment.path, syntax.unparsable_line(fragment.node)
+            )
     for (_, function), where in first_errors.items():
         cause = f"check cannot parse {function or 'the top-level code'} from about here, so it may miss faults in it"
         yield Finding("unparsed", where, cause, "Bash accepts it. Write it more plainly, or review it yourself.")
@@ -58,18 +60,20 @@ def _unparsed(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
             yield Finding("unparsed", tool.where, cause, "Define it without eval, or review it yourself.")
 
 
-def _pids_in_paths(part: Fragment) -> Iterator[Finding]:
-    places = [node for name, node in syntax.variables_read(part.node) if name == "$"]
+def _pids_in_paths(fragment: Fragment) -> Iterator[Finding]:
+    places = [node for name, node in syntax.variables_read(fragment.node) if name == "$"]
     # The parser sees no variable in a $$ that ends a word.
-    places += (word.children[-1] for word in syntax.find(part.node, "concatenation") if text_of(word).endswith("$$"))
+    places += (
+        word.children[-1] for word in syntax.find(fragment.node, "concatenation") if text_of(word).endswith("$$")
+    )
     for node in places:
         word = next((each for each in syntax.ancestors(node) if each.type in ("string", "concatenation")), None)
         if re.search(r"/\S*\$\{?\$|[._-]\$\{?\$|\$\$\}?[./]\w", text_of(word)):
             cause = "$$ is the same in every call, so concurrent calls would share this file"
-            yield Finding("pid-in-path", part.locate(node), cause, 'Put it in "$MCP_CALL_TMPDIR".')
+            yield Finding("pid-in-path", fragment.locate(node), cause, 'Put it in "$MCP_CALL_TMPDIR".')
 
 
-def _swallowed_failures(helper: Node, part: Fragment, code: ScriptCode, has_pipefail: bool) -> Iterator[Finding]:
+def _swallowed_failures(helper: Node, fragment: Fragment, code: ScriptCode, has_pipefail: bool) -> Iterator[Finding]:
     name, outer = name_of(helper), helper.parent
     words = helper.children
     if outer and outer.type == "redirected_statement":
@@ -81,11 +85,11 @@ def _swallowed_failures(helper: Node, part: Fragment, code: ScriptCode, has_pipe
             fix = f'First write `value=$(…) || return`, and then give "$value" to {name}.'
             if last[0].type == "pipeline" and not has_pipefail:
                 fix += " A pipeline also needs `set -o pipefail`."
-            yield Finding("swallowed-failure", part.locate(substitution), f"{cause}, even under set -e", fix)
+            yield Finding("swallowed-failure", fragment.locate(substitution), f"{cause}, even under set -e", fix)
     stages = outer.named_children if name == "mcp_rows" and outer and outer.type == "pipeline" else [helper]
     if not has_pipefail and _any_can_fail(stages[: stages.index(helper)], code):
         cause = "if a command before the | fails, mcp_rows still succeeds"
-        yield Finding("swallowed-failure", part.locate(helper), cause, "Add `set -o pipefail` to the script.")
+        yield Finding("swallowed-failure", fragment.locate(helper), cause, "Add `set -o pipefail` to the script.")
 
 
 def _substitutions(node: Node) -> Iterator[Node]:
