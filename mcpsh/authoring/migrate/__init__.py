@@ -1,10 +1,7 @@
-"""Rewrites a legacy server as one tagged script.
+"""`mcpsh migrate`: rewrites a legacy server as one tagged script, called the port.
 
-`switches` finds what a port could not keep, `flatten` joins the files and takes out what started the old main
-loop, `prune` drops what only the old core needed, `writing` turns the JSON into tags, and `review` lists what
-a person should look at.
-
-What a person should look at after a migration. Function bodies are never changed for them.
+`blockers` finds what a port could not keep, `flatten` joins the files and takes out the old SDK (the core), and
+`tagging` turns the JSON tool list into tags.
 """
 
 import re
@@ -12,10 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tree_sitter import Node
-
 from mcpsh.authoring.check.pitfalls import hidden_failures
-from mcpsh.authoring.migrate import flatten, switches, writing
+from mcpsh.authoring.migrate import blockers, flatten, tagging
 from mcpsh.authoring.migrate.flatten import MAIN_LOOPS, core_files
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.calls.loaded import LoadedScript
@@ -23,83 +18,79 @@ from mcpsh.script import syntax
 from mcpsh.script.legacy import translating
 from mcpsh.script.legacy.hooks import Hooks
 from mcpsh.script.specs import ToolSpec
-from mcpsh.script.syntax import SyntaxTree, line_of, name_of, text_of
-
-
-class Migrated(NamedTuple):
-    script: str
-    notes: list[Diagnostic]
-
-
-def rewrite(loaded: LoadedScript, output: Path) -> Migrated:
-    """Raises ScriptError if the port could serve or run what the original would not."""
-    program = SyntaxTree(loaded.sources)
-    notes: list[Diagnostic] = []
-    fatal: list[Diagnostic] = []
-    for diagnostic, is_contained in switches.unparsed(loaded, program):
-        is_ported = flatten.must_inline(diagnostic.where.file, loaded.manifest, program)
-        (fatal if is_ported and not is_contained else notes).append(diagnostic)
-    if fatal := fatal or list(switches.obstacles(loaded, program)):
-        raise ScriptError(*fatal)
-    hooks = _hooks(loaded, program)
-    statements = flatten.Flattener(loaded, program, output.parent, notes).flatten()
-    if any(hooks):
-        statements.insert(0, flatten.Statement("", f"{hooks.definitions()}\n", Location(loaded.path), False))
-    statements = flatten.without_unused(statements, loaded, program, notes)
-    script = writing.tagged_script(statements, loaded, program, hooks, notes)
-    notes += review(loaded, program)
-    return Migrated(script, sorted(set(notes)))
-
-
-def _hooks(loaded: LoadedScript, program: SyntaxTree) -> Hooks:
-    """Those that the server defines, even if not today."""
-    asked = translating.read_core(loaded.sources, loaded.manifest).hooks
-    defined = program.functions.keys() | loaded.manifest.functions.keys()
-    cancels = any(f"{tool.function}_cancel" in defined for tool in loaded.spec.tools.values())
-    return Hooks(tuple(hook for hook in asked.before if hook.function in defined), asked.on_cancel and cancels)
-
+from mcpsh.script.syntax import Fragment, SyntaxTree, line_of, name_of, text_of
 
 _FIELD_READ = re.compile(r"""\bjq\s+(?:-\w*r\w*|--raw-output)\s+['"]?\.(\w+)""")
 _PRESENCE_OR_SHAPE_TEST = re.compile(r"""-z\s|=~|=\s*["']?null\b""")
 
 
-def review(loaded: LoadedScript, program: SyntaxTree) -> Iterator[Diagnostic]:
-    yield from (Diagnostic(*finding[1:]) for finding in hidden_failures(loaded.spec, program))
+class Migration(NamedTuple):
+    """The text of the port, and notes on what a person should review."""
+
+    script: str
+    notes: list[Diagnostic]
+
+
+def rewrite(loaded: LoadedScript, output: Path) -> Migration:
+    """Return the port. Raise ScriptError if it could serve or run what the original would not."""
+    tree = SyntaxTree(loaded.sources, recover=False)  # the port is cut from the files by byte offsets
+    notes: list[Diagnostic] = []
+    fatal: list[Diagnostic] = []
+    for diagnostic, is_contained in blockers.parse_errors(loaded, tree):
+        is_ported = flatten.must_inline(diagnostic.where.file, loaded.manifest, tree)
+        (fatal if is_ported and not is_contained else notes).append(diagnostic)
+    if fatal := fatal or list(blockers.find_blockers(loaded, tree)):
+        raise ScriptError(*fatal)
+    hooks = _hooks(loaded, tree)
+    statements = flatten.Flattener(loaded, tree, output.parent, notes).flatten()
+    if any(hooks):
+        statements.insert(0, flatten.Statement("", f"{hooks.definitions()}\n", Location(loaded.path), False))
+    statements = flatten.drop_unused(statements, loaded, tree, notes)
+    script = tagging.tagged_script(statements, loaded, tree, hooks, notes)
+    notes += _review_notes(loaded, tree)
+    return Migration(script, sorted(set(notes)))
+
+
+def _hooks(loaded: LoadedScript, tree: SyntaxTree) -> Hooks:
+    """Return the hooks that the server's code defines, even under a condition that did not hold in this load."""
+    asked = translating.read_core(loaded.sources, loaded.manifest).hooks
+    defined = tree.functions.keys() | loaded.manifest.functions.keys()
+    cancels = any(f"{tool.function}_cancel" in defined for tool in loaded.spec.tools.values())
+    return Hooks(tuple(hook for hook in asked.before if hook.function in defined), asked.on_cancel and cancels)
+
+
+def _review_notes(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
+    """Yield what a person should look at afterwards, because the logic of the tools is never rewritten."""
+    yield from (Diagnostic(*finding[1:]) for finding in hidden_failures(loaded.spec, tree))
     yield from loaded.spec.left_out
-    yield from _overridden_handlers(program)
+    yield from _overridden_handlers(tree)
     for tool in loaded.spec.tools.values():
-        if tool.function in program.functions:
-            yield from _argument_handling(tool, *program.functions[tool.function])
+        if tool.function in tree.functions:
+            yield from _argument_handling(tool, tree.functions[tool.function])
 
 
-def _overridden_handlers(program: SyntaxTree) -> Iterator[Diagnostic]:
-    cores = core_files(program)
-    defined = [
-        (path, node) for path, tree in program.trees.items() for node in syntax.find(tree, "function_definition")
-    ]
-    of_core = {name_of(node) for path, node in defined if path in cores} - {"log", "read_json_file"}
-    handlers = of_core or {
-        name for name in program.reachable(MAIN_LOOPS) if re.match("handle_|process_|run_mcp_", name)
-    }
-    for path, node in defined:
-        if path not in cores and name_of(node) in handlers:
-            cause = f"{name_of(node)} overrides the core's handler, and mcpsh never calls it"
-            yield Diagnostic(
-                Location(path, line_of(node)), cause, "Move what it added, such as access checks, into the tools."
-            )
+def _overridden_handlers(tree: SyntaxTree) -> Iterator[Diagnostic]:
+    cores = core_files(tree)
+    of_core = {name for path in cores for name in tree.names_defined_in(path)} - {"log", "read_json_file"}
+    handlers = of_core or {name for name in tree.reachable(MAIN_LOOPS) if re.match("handle_|process_|run_mcp_", name)}
+    for path, node, name in tree.definitions:
+        if path not in cores and name in handlers:
+            cause = f"{name} overrides the core's handler, and mcpsh never calls it"
+            fix = "Move what it added, such as access checks, into the tools."
+            yield Diagnostic(Location(path, line_of(node)), cause, fix)
 
 
-def _argument_handling(tool: ToolSpec, path: Path, body: Node) -> Iterator[Diagnostic]:
+def _argument_handling(tool: ToolSpec, function: Fragment) -> Iterator[Diagnostic]:
+    """Note where a tool reads or validates an argument by hand, which its tags now do."""
     properties = tool.input.written.get("properties", {})
-    fields = {}  # by the variable that holds each
-    for assignment in syntax.find(body, "variable_assignment"):
+    fields = {}  # the argument that each variable holds
+    for assignment in syntax.find(function.node, "variable_assignment"):
         if (found := _FIELD_READ.search(text_of(assignment))) and found[1] in properties:
             fields[name_of(assignment)] = found[1]
             fix = f'With a @param tag, the value is already in "${found[1]}".'
-            yield Diagnostic(
-                Location(path, line_of(assignment)), f"`jq -r .{found[1]}` starts a program to read an argument", fix
-            )
-    for test in syntax.find(body, "test_command"):
+            cause = f"`jq -r .{found[1]}` starts a program to read an argument"
+            yield Diagnostic(function.locate(assignment), cause, fix)
+    for test in syntax.find(function.node, "test_command"):
         statement = next(each for each in syntax.ancestors(test) if each.type != "negated_command")
         tested = [fields[name] for name, _ in syntax.variables_read(test) if name in fields]
         if (
@@ -108,4 +99,4 @@ def _argument_handling(tool: ToolSpec, path: Path, body: Node) -> Iterator[Diagn
             and any(syntax.commands(statement, "return", "exit"))
         ):
             cause = f"this validates {tested[0]} by hand, and the schema is now enforced first"
-            yield Diagnostic(Location(path, line_of(test)), cause, "Remove it, once the tag says all that it checks.")
+            yield Diagnostic(function.locate(test), cause, "Remove it, once the tag says all that it checks.")
