@@ -1,7 +1,7 @@
 """The commands for a script's author: `check`, `migrate`, `install` and `bundle`."""
 
-from mcpsh.calls.loaded import LoadedScript
 from mcpsh.config.resolving import Config
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import Env
 
 

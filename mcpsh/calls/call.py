@@ -100,7 +100,9 @@ async def recorded(ctx: CallContext, kind: str, name: str, arguments: Json, work
     except Failed as failed:
         outcome = render_refusal(ctx, failed.failure)
     except NotStarted as error:
-        outcome = render_refusal(ctx, failures.not_started(name, "retryable_transient_error", error.reason, 1, str(error)))
+        outcome = render_refusal(
+            ctx, failures.not_started(name, "retryable_transient_error", error.reason, 1, str(error))
+        )
     except Exception as error:
         outcome = render_refusal(ctx, failures.internal_error(name, log.describe(error)))
     finally:

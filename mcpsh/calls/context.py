@@ -1,6 +1,5 @@
 """`CallContext`, the one object that describes a request, and the `Services` that all requests share."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping
 from typing import Any

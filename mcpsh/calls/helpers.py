@@ -86,7 +86,9 @@ def _apply(message: HelperMessage, script: LoadedScript, server: Services, run: 
         if helper.works_anywhere or (run and not (run.failure or run.questions)):
             helper.handler(HelperCall(message, where, server, run))
     except _UsageError as error:
-        return Diagnostic(where, f"{message.helper}: {error}", f"Write {message.helper} {HELPERS[message.helper].usage}.")
+        return Diagnostic(
+            where, f"{message.helper}: {error}", f"Write {message.helper} {HELPERS[message.helper].usage}."
+        )
     except ParseError as error:
         return Diagnostic(where, f"{message.helper}: {error.cause}", error.fix)
     return None

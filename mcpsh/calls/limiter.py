@@ -43,7 +43,7 @@ class Limiter:
         """Count a call against the rate limits, or raise Failed. A call that one refuses counts against neither."""
         buckets = [(self._bucket, "the server's")] if self._bucket else []
         if rate := self._settings.caller_rate_limit:
-            self._buckets[caller] = self._buckets.pop(caller, None) or _TokenBucket(rate)
+            self._buckets[caller] = self._buckets.pop(caller, _TokenBucket(rate))
             buckets.insert(0, (self._buckets[caller], "your"))
             if len(self._buckets) > _MOST_BUCKETS:
                 del self._buckets[next(iter(self._buckets))]
@@ -137,7 +137,9 @@ class FairSemaphore:
             self._hand_out()
 
     def _hand_out(self) -> None:
-        while self._waiting and self.try_acquire(caller := min(self._waiting, key=lambda name: self._held.get(name, 0))):
+        while self._waiting and self.try_acquire(
+            caller := min(self._waiting, key=lambda name: self._held.get(name, 0))
+        ):
             turn = self._waiting[caller][0]
             self._leave_queue(caller, turn)
             turn.set()

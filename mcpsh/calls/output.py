@@ -74,7 +74,6 @@ class Capture:
         return f"{head}\n[… {self.total - limit} of {self.total} bytes cut …]\n{tail}"
 
 
-
 class Screen:
     """Turns a stream into what a terminal would have shown: a line that was redrawn appears once, as it ended.
 
@@ -214,5 +213,3 @@ class LinesAsProgress:
 
     def close(self) -> None:
         self.feed(b"\n")
-
-

@@ -19,8 +19,6 @@ READER = "mcpsh_read"
 _LONG_END, _SHORT_END = 0.77, 0.1
 
 
-
-
 class Expired(Exception):
     """There is no such output, or it is no longer kept."""
 
@@ -204,7 +202,9 @@ def next_call(id: str, offset: int, pattern: str | None = None) -> str:
 class Transcript:
     """A text for a model: whole if it fits, and otherwise its two ends, with all of it spooled."""
 
-    def __init__(self, budget: Budget, begin_output: Callable[[], SpooledOutput], whole_up_to: Budget | None = None) -> None:
+    def __init__(
+        self, budget: Budget, begin_output: Callable[[], SpooledOutput], whole_up_to: Budget | None = None
+    ) -> None:
         self._budget = budget
         self._whole_up_to = whole_up_to or budget
         self._begin_output = begin_output

@@ -5,16 +5,14 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.base import text
 from mcpsh.base.jsontext import Json
+from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.calls import arguments, paging
 from mcpsh.calls.caller import Caller
-from mcpsh.calls.failures import Success
-from mcpsh.calls.failures import Failed, Failure
+from mcpsh.calls.failures import Failed, Failure, Success
 from mcpsh.calls.paging import READER, Budget, Expired, Readable, Spool, character_start
 from mcpsh.script.registry import READ_TOOL
 from mcpsh.wire import content

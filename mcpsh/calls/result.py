@@ -181,7 +181,9 @@ class _PagedOutput:
         whole = max(budget, Budget(limits.max_output, limits.max_output)) if run.tool.spec.output else None
         self._stdout = Transcript(budget, run.ctx.begin_spooling, whole)
         self._stderr = stderr = Capture(Limits().max_output, Redactor())  # it may become the result
-        self.stdout = TerminalStream(redactor, self._stdout.feed, run.take_bash_errors if limits.stderr == "merge" else str)
+        self.stdout = TerminalStream(
+            redactor, self._stdout.feed, run.take_bash_errors if limits.stderr == "merge" else str
+        )
         self.stderr = TerminalStream(redactor, lambda piece: stderr.feed(piece.encode()))
 
     def finish(self, run: RunResult) -> None:

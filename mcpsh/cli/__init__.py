@@ -1,7 +1,4 @@
-"""The commands, one module each.
-
-What process 1 has to do, as in a container with no init: every orphan becomes its child, to be waited for.
-"""
+"""The `mcpsh` command. Each subcommand is imported only when it is asked for."""
 
 import gc
 import importlib
@@ -28,6 +25,7 @@ _BY_HEADING = {
     "Long jobs and teams": {"jobs": "call", "worker": "serve", "token": "token"},
 }
 COMMANDS = {name: module for commands in _BY_HEADING.values() for name, module in commands.items()}
+_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class _LazyGroup(click.Group):
@@ -69,7 +67,7 @@ def main() -> None:
     if sys.getfilesystemencoding() != "utf-8":  # scripts, settings and arguments are UTF-8, whatever the locale
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     if os.getpid() == 1:
-        stay_behind_as_init()
+        _stay_behind_as_init()
     gc.disable()  # while importing, which makes no garbage; `running.run` turns it on again
     _fill_closed_descriptors()
     try:
@@ -80,17 +78,17 @@ def main() -> None:
 
 
 def _fill_closed_descriptors() -> None:
-    """If 0, 1 or 2 were closed, the next pipe would take its number and its traffic."""
+    """Open /dev/null on 0, 1 and 2 if they are closed, or the next pipe would take that number and its traffic."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
 
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+def _stay_behind_as_init() -> None:
+    """Fork, return in the child, and stay behind to reap orphans, as process 1 of a container must.
 
-
-def stay_behind_as_init() -> None:
-    """Returns in a child. Waiting for any child there would take statuses that others are waiting for."""
+    The server itself cannot do that, as it would take exit statuses that its own code is waiting for.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # process 1 loses a signal that has no handler yet
     if child := os.fork():
 

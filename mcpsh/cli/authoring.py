@@ -15,7 +15,7 @@ from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
 from mcpsh.base.redactor import Redactor
 from mcpsh.cli import files, options, terminal
-from mcpsh.cli.running import inspect_scripts, load_scripts, show_sandbox, warn_of
+from mcpsh.cli.inspecting import inspect_scripts, load_scripts, show_sandbox, warn_of
 from mcpsh.config.resolving import Config
 from mcpsh.script import guards
 from mcpsh.script.registry import NameClash, Registry
@@ -143,7 +143,7 @@ def migrate_command(config: Config, output: Path | None) -> None:
     if len(config.scripts) > 1:
         raise McpshError(f"{config.file} has several scripts", "Migrate one at a time, by its own path.")
     served = config.scripts[0]._replace(prefix="")  # the port's functions keep their names
-    script, [old] = served.path, inspect_scripts(config._replace(scripts=[served])).scripts
+    script, [old] = served.path, inspect_scripts(config._replace(scripts=[served]))[0]
     if not old.spec.is_legacy:
         raise McpshError(f"{script} is not a legacy server", "There is nothing to migrate. Serve it as it is.")
     if guards.sandbox_tags(old.sources[old.path]):

@@ -1,7 +1,4 @@
-"""`mcpsh call`
-
-`mcpsh jobs`
-"""
+"""`mcpsh call` and `mcpsh jobs`, which use a server from the terminal."""
 
 import json
 import logging
@@ -19,15 +16,15 @@ from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Record
 from mcpsh.calls import failures
-from mcpsh.calls.events import CallEnded
+from mcpsh.calls.caller import CallRecord
 from mcpsh.calls.failures import Failed
 from mcpsh.cli import options, running, terminal
-from mcpsh.cli.running import inspect_scripts, logging_to
+from mcpsh.cli.inspecting import inspect_scripts
+from mcpsh.cli.running import logging_to
 from mcpsh.config import resolving
 from mcpsh.config.kinds import OWNER
 from mcpsh.config.resolving import Config
-from mcpsh.jobs.executor import MOST_OUTPUT_BYTES
-from mcpsh.jobs.record import line_of
+from mcpsh.jobs.record import MOST_OUTPUT_BYTES, line_of
 from mcpsh.schema import params
 from mcpsh.schema.patterns import OutOfTime
 from mcpsh.script.registry import Registry
@@ -36,10 +33,10 @@ from mcpsh.server.server import Server
 
 
 def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    """Names for the shell's completion. Finding them loads the script."""
+    """Return names for the shell's completion. Finding them loads the script."""
     try:
         config = resolving.resolve(ctx.params["scripts"], {}, resolving.for_scripts(os.environ), is_serving=False)
-        registry = inspect_scripts(config).registry
+        registry = inspect_scripts(config)[1]
     except McpshError:
         return []
     names = _names(registry)
@@ -85,8 +82,8 @@ def call_command(
     for an array. Exits with 0, with 1 if the call failed, or with 2 if the command line or the script is wrong.
     """
     server, settings = Server(config, trace), config.settings
-    ended: list[CallEnded] = []
-    server.observers.append(lambda event: ended.append(event) if isinstance(event, CallEnded) else None)
+    ended: list[CallRecord] = []
+    server.observers.append(lambda event: ended.append(event) if isinstance(event, CallRecord) else None)
     if settings.log_file or not settings.log_level:  # otherwise the log itself is on the screen
         server.log.send_to(_show_record, logging.INFO)
 
@@ -121,7 +118,7 @@ def call_command(
 
 
 def _show_record(record: Record) -> None:
-    """What the script logs, and warnings. The call's own outcome comes last, in the summary."""
+    """Show what the script logs, and warnings. The call's own outcome comes last, in the summary."""
     if "outcome" not in record.fields and (record.message == "mcp_log" or record.level > logging.INFO):
         said = text.one_line(record.fields.get("text", record.message))
         terminal.remark(f"{logging.getLevelName(record.level).lower()}: {said}", "yellow")
@@ -148,7 +145,7 @@ def _request(
 
 
 def _arguments(schema: Json, pairs: tuple[str, ...], as_json: str | None) -> Json:
-    """Values stay strings here. The repair of arguments gives them their types, as it does for any client."""
+    """Return the arguments on the command line. Values stay strings, and are typed as any client's are."""
     try:
         arguments = jsontext.parse(as_json or "{}")
     except ValueError as error:
@@ -174,7 +171,7 @@ def _arguments(schema: Json, pairs: tuple[str, ...], as_json: str | None) -> Jso
     return arguments
 
 
-def _summarise(call: CallEnded, failed: bool, trace: bool, shown: list[str]) -> None:
+def _summarise(call: CallRecord, failed: bool, trace: bool, shown: list[str]) -> None:
     if (failed or trace or call.detail) and call.stderr and call.stderr not in shown:
         terminal.remark("--- stderr", "yellow")
         terminal.remark(call.stderr)

@@ -16,7 +16,7 @@ from mcpsh.base import __version__, text
 from mcpsh.base.errors import McpshError
 from mcpsh.base.redactor import Redactor
 from mcpsh.cli import files, options, terminal
-from mcpsh.cli.running import inspect_scripts, load_scripts
+from mcpsh.cli.inspecting import inspect_scripts, load_scripts
 from mcpsh.config.resolving import Config
 from mcpsh.config.settings import flag, variable
 

@@ -12,7 +12,8 @@ from mcpsh.base.jsontext import Json
 from mcpsh.calls import failures
 from mcpsh.calls.arguments import as_word
 from mcpsh.cli import options, running
-from mcpsh.cli.running import logging_to, show_sandbox
+from mcpsh.cli.inspecting import show_sandbox
+from mcpsh.cli.running import logging_to
 from mcpsh.config.resolving import Config
 from mcpsh.schema.messages import describe_schema
 from mcpsh.script.registry import Registry

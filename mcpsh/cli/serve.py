@@ -1,24 +1,21 @@
-"""`mcpsh serve`
+"""`mcpsh serve` and `mcpsh worker`.
 
-`mcpsh worker`
+Their imports come late, so that `serve` can start bash first and let the script load meanwhile.
 """
 
 import logging
 import os
-from collections.abc import Awaitable, Callable
+import signal
+import sys
 
 import click
 
 from mcpsh.base import __version__
 from mcpsh.base.errors import McpshError
-from mcpsh.cli import options, running
-from mcpsh.cli.running import logging_to
-from mcpsh.config.resolving import Config
+from mcpsh.cli import options
+from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.config.settings import NEED_HTTP, flag
-from mcpsh.server.server import Server
-from mcpsh.transports import stdio
-
-Transport = Callable[[Server, running.Signals], Awaitable[None]]
+from mcpsh.loading.starting import StartedScript, start_script
 
 
 @click.command("serve", cls=options.ByTopic)
@@ -30,35 +27,50 @@ def serve_command(config: Config) -> None:
     No option is needed. Each is also read from MCPSH_<NAME>, such as MCPSH_MAX_OUTPUT, and then from a .toml file
     that is given in place of the scripts.
     """
-    for name in NEED_HTTP if not config.settings.http else ():
-        if getattr(config.settings, name):
+    settings = config.settings
+    for name in NEED_HTTP if not settings.http else ():
+        if getattr(settings, name):
             raise McpshError(f"{flag(name)} does nothing over stdio", "Add --http, such as --http 8000.")
-    transport = _over_http(config) if config.settings.http else _over_stdio()
+    # These settings can still stop the start, and then none of the script's code may have run.
+    may_start_early = not (settings.http or settings.audit_log or settings.store)
+    started = [_start_early(script, config) for script in config.scripts] if may_start_early else []
+
+    from mcpsh.cli import running
+    from mcpsh.server.server import Server
+    from mcpsh.transports import stdio
+
+    if settings.http:
+        from mcpsh.transports import http_listener
+
+        listener = http_listener.listen(settings, has_token="token" in config.secrets)
+    else:
+        if os.isatty(0):
+            click.echo("mcpsh: waiting for an MCP client on stdin. To try a tool yourself, use `mcpsh call`.", err=True)
+        wire = stdio.take_wire()
     server = Server(config)
 
     async def serve(signals: running.Signals) -> None:
-        async with server.running(is_serving=True):
+        async with server.running(started=started, is_serving=True):
             tools = len(server.listed_for(server.owner, "tools"))
             server.log.write(logging.INFO, "serving", server=server.registry.name, tools=tools, mcpsh=__version__)
             signals.is_handled = True
-            await transport(server, signals)
+            if settings.http:
+                await http_listener.serve(server, listener, signals.stop, signals.hurry)
+            else:
+                await stdio.serve(server, wire, signals.stop)
 
-    with logging_to(server.log, config.settings, "info"):
+    with running.logging_to(server.log, settings, "info"):
         running.run(serve)
 
 
-def _over_stdio() -> Transport:
-    if os.isatty(0):
-        click.echo("mcpsh: waiting for an MCP client on stdin. To try a tool yourself, use `mcpsh call`.", err=True)
-    wire = stdio.take_wire()
-    return lambda server, signals: stdio.serve(server, wire, signals.stop)
-
-
-def _over_http(config: Config) -> Transport:
-    from mcpsh.transports import http_listener
-
-    listener = http_listener.listen(config.settings, has_token="token" in config.secrets)
-    return lambda server, signals: http_listener.serve(server, listener, signals.stop, signals.hurry)
+def _start_early(script: ScriptConfig, config: Config) -> StartedScript | None:
+    """Start a script's bash before there is an event loop. If we exit meanwhile, its watchdog cleans up."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # bash must not inherit one as ignored
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        return start_script(script, config)
+    except McpshError:
+        return None  # nothing has run. The load tries again, and reports the errors of all scripts together
 
 
 @click.command("worker", cls=options.ByTopic)
@@ -69,6 +81,9 @@ def worker_command(config: Config) -> None:
 
     On TERM it takes no more jobs, and gives those that are running the --drain time.
     """
+    from mcpsh.cli import running
+    from mcpsh.server.server import Server
+
     if not isinstance(config.settings.store, str):
         fix = "Give it --store postgresql://…, or MCPSH_STORE. On one machine, jobs need no worker."
         raise McpshError("a worker needs a Postgres store", fix)
@@ -85,8 +100,8 @@ def worker_command(config: Config) -> None:
             signals.is_handled = True
             await Worker(server, signals.stop, signals.hurry).work()
 
-    # They would report each lost connection, and each job that outlives their loop. We say what matters.
+    # These would report each lost connection, and each job that outlives their loop. We say what matters.
     for name in ("procrastinate", "psycopg"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    with logging_to(server.log, config.settings, "info"):
+    with running.logging_to(server.log, config.settings, "info"):
         running.run(work)

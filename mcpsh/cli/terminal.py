@@ -1,10 +1,6 @@
-"""Talking to a person: colour and progress bars in a terminal, plain lines anywhere else.
+"""Talking to a person: results, forms, progress and job output, in colour if there is a terminal."""
 
-Shows a result in a terminal, and saves what is not text.
-
-Shows a job in a terminal: its output as it comes, and then only what its result adds.
-"""
-
+import asyncio
 import base64
 import itertools
 import mimetypes
@@ -16,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote
 
-import anyio
 import click
 
 from mcpsh.base import jsontext, text
@@ -30,10 +25,11 @@ from mcpsh.server.server import Server
 from mcpsh.transports import stdio
 
 _YES_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False, "": False}
+_SAME_START = 200  # characters that tell a text which was cut from another
 
 
 def styled(words: str, colour: str | None = None, bold: bool = False) -> str:
-    """click.echo removes the styling again where the stream is not a terminal."""
+    """Return coloured text. click.echo removes the colour again where the stream is not a terminal."""
     return words if os.environ.get("NO_COLOR") else click.style(words, fg=colour, bold=bold or None)
 
 
@@ -42,14 +38,14 @@ def remark(words: str, colour: str | None = None) -> None:
 
 
 def near(where: Location) -> Location:
-    """Relative, if it is under the working directory."""
+    """Return a place with a relative path, if it is under the working directory."""
     here = os.getcwd()
     return where._replace(file=where.file.relative_to(here)) if where.file.is_relative_to(here) else where
 
 
 @contextmanager
 def progress_display(name: str) -> Iterator[Callable[[Json], None]]:
-    """Gives a function that takes the params of a progress notification."""
+    """Show progress, through a function that takes the params of a progress notification."""
     if not sys.stderr.isatty():
         yield _progress_line
         return
@@ -73,7 +69,7 @@ def _progress_line(params: Json) -> None:
 
 
 async def fill_form(params: Json) -> Json:
-    """An elicitation's result, from lines on stdin. The end of input declines."""
+    """Return an elicitation's result, read from lines on stdin. The end of input declines."""
     remark("\n".join(map(text.one_line, params["message"].split("\n"))), "cyan")
     form = params.get("requestedSchema", {})
     content = {}
@@ -97,11 +93,16 @@ async def fill_form(params: Json) -> Json:
 
 
 async def _read_line() -> str | None:
-    """Without blocking the event loop, which has to see Ctrl-C."""
+    """Read a line without blocking the event loop, which has to see Ctrl-C."""
     line = b""
     while not line.endswith(b"\n"):
         if stdio.can_be_polled(0):
-            await anyio.wait_readable(0)
+            is_readable, loop = asyncio.Event(), asyncio.get_running_loop()
+            loop.add_reader(0, is_readable.set)
+            try:
+                await is_readable.wait()
+            finally:
+                loop.remove_reader(0)
         if not (byte := os.read(0, 1)):
             break
         line += byte
@@ -111,6 +112,7 @@ async def _read_line() -> str | None:
 
 
 def show_result(result: Json, stem: str, folder: Path) -> None:
+    """Print a result's text, and save what is not text in `folder`."""
     for contents in result.get("contents", ()):
         _show_block(contents, stem, folder)
     for message in result.get("messages", ()):
@@ -130,7 +132,7 @@ def _show_block(block: Json, stem: str, folder: Path) -> None:
 
 
 def _save(item: Json, stem: str, folder: Path) -> Path:
-    """Never over another file."""
+    """Save an attachment, never over another file, and return its path."""
     data = item["text"].encode() if "text" in item else base64.b64decode(item.get("blob") or item.get("data", ""))
     name = Path(
         re.sub(r"[^\w.-]", "_", unquote(item.get("uri", "").rpartition("/")[2]))[-100:].lstrip(".") or stem[:100]
@@ -147,10 +149,9 @@ def _save(item: Json, stem: str, folder: Path) -> Path:
     return path
 
 
-_SAME_START = 200  # characters that tell a text which was cut from another
-
-
 class LiveOutput:
+    """Shows a job's output as it comes, and then only what its result adds."""
+
     def __init__(self, is_aside: bool) -> None:
         """`is_aside` sends it to stderr, which keeps stdout for JSON."""
         self.job_id: str | None = None
@@ -179,7 +180,7 @@ class LiveOutput:
 
 
 async def explanation(server: Server, job_id: str) -> list[str]:
-    """What only the operator is told of a job that has failed."""
+    """Return what only the operator is told of a job that has failed."""
     try:
         job = await server.jobs.find(job_id, server.owner)
         ended = await server.jobs.result(job) if job.outcome else None

@@ -139,7 +139,7 @@ class Settings(NamedTuple):
     job_ttl: Annotated[float, Option(Topic.JOBS,
         kinds.DURATION, "How long a job's result is kept.")] = 86400.0
     max_jobs: Annotated[int, Option(Topic.JOBS,
-        kinds.COUNT, "Jobs of one script that are running or waiting.")] = 64
+        kinds.COUNT, "Running and waiting jobs, for each caller and script.")] = 64
     cwd: Annotated[Path | None, Option(Topic.TOOLS,
         kinds.FOLDER, "The tools' working directory.")] = None
     env_file: Annotated[Path | None, Option(Topic.TOOLS,

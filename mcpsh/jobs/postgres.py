@@ -19,12 +19,12 @@ from procrastinate.exceptions import AlreadyEnqueued, ProcrastinateException
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.loaded import LoadedScript
 from mcpsh.config.resolving import ScriptConfig
 from mcpsh.jobs import database, record
 from mcpsh.jobs.database import Database, Run, StoreError, Unconfirmed
 from mcpsh.jobs.record import Job
 from mcpsh.jobs.store import Store
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import ToolSpec
 from mcpsh.script.syntax import SyntaxTree, text_of
 

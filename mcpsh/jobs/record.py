@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from mcpsh.base import text
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.classify import Success
-from mcpsh.calls.failures import Failure
+from mcpsh.calls.failures import Failure, Success
 
 _MAX_TRIES = 3
+MOST_OUTPUT_BYTES = 16 * 2**20  # that are kept of a job while it runs
 
 
 class State(enum.StrEnum):

@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.loaded import LoadedScript
 from mcpsh.config.resolving import Config, ScriptConfig, for_scripts
 from mcpsh.jobs import record
 from mcpsh.jobs.database import Sqlite
 from mcpsh.jobs.record import Job
 from mcpsh.jobs.store import Store
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import ToolSpec
 
 _RUNNER_MODULE = "mcpsh.server.job_runner"

@@ -1,10 +1,12 @@
-"""A server's jobs: where they are handed in, looked up, answered and cancelled. It opens no store until it is used."""
+"""`JobService`: where a server's jobs are submitted, looked up, answered and cancelled."""
 
 import logging
+import math
 import os
 import re
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,10 +19,9 @@ from mcpsh.base.errors import missing_extra
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
-from mcpsh.calls.call import JobSpec
 from mcpsh.calls.caller import Caller
+from mcpsh.calls.context import CallContext
 from mcpsh.calls.failures import Failed, Failure, not_started
-from mcpsh.calls.loaded import LoadedScript
 from mcpsh.calls.paging import Expired, Readable
 from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.jobs import record
@@ -28,17 +29,22 @@ from mcpsh.jobs.database import StoreError, Unconfirmed
 from mcpsh.jobs.record import FINAL, Ended, Job, State
 from mcpsh.jobs.runners import Runners, WorkerConfig
 from mcpsh.jobs.store import MOST_BYTES, NoRoom, find_output, read_text, share_output
+from mcpsh.loading.script import LoadedScript, Tool
 from mcpsh.script.specs import ToolSpec
 
 if TYPE_CHECKING:
     from mcpsh.jobs.postgres import Workers
 
 _MOST_LISTED = 50
+_LONGEST_POLL_SECONDS = 0.2
 _ID = re.compile("(job|out-)[0-9a-f]{16,20}")
 
 
 class JobService:
-    """Its methods raise Failed, in words for a model. Making one raises McpshError if an extra is missing."""
+    """The jobs of one server. It opens no store until it is used.
+
+    Its methods raise Failed, in words for a model. Making one raises McpshError if an extra is missing.
+    """
 
     def __init__(self, config: Config, scripts: Callable[[], list[LoadedScript]], log: Log, redactor: Redactor) -> None:
         self._config = config
@@ -48,7 +54,7 @@ class JobService:
         self._redactor = redactor
         where = self._settings.store
         self._folder = where.absolute() if isinstance(where, Path) else config.usual_store
-        self.backend = _workers(where) if isinstance(where, str) else Runners(self._folder, self._orders)
+        self.backend = _workers(where) if isinstance(where, str) else Runners(self._folder, self._worker_configs)
         self.store = self.backend.store
 
     def tools(self) -> Iterator[tuple[ScriptConfig, LoadedScript, ToolSpec]]:
@@ -58,46 +64,46 @@ class JobService:
     def script_names(self) -> set[str]:
         return set(map(self.backend.script_name, self._config.scripts, self._scripts()))
 
-    async def submit(self, handover: JobSpec) -> Job:
-        """The job, once it is safely stored."""
-        script, entry, client = handover.script, handover.entry, handover.client
-        served = next(served for served, _, tool in self.tools() if tool.name == entry.name)
-        request = {
-            "arguments": handover.arguments,
-            "answers": [answer._asdict() for answer in handover.answers],
-            "capabilities": client.capabilities,
-            "is_model": client.is_model,
-            "scopes": client.caller.grant and sorted(client.caller.grant.scopes),
-            "origin": self._redactor.mask_json(client.caller.origin._asdict()),
-            "trace_context": client.trace_context,
+    async def submit(self, ctx: CallContext, tool: Tool) -> Job:
+        """Return the job for a call that has passed every check, once it is safely stored."""
+        script, spec, answers = tool.script, tool.spec, ctx.elicitation.answers
+        served = next(served for served, _, each in self.tools() if each.name == spec.name)
+        request = {  # these names are a stored format
+            "arguments": ctx.arguments,
+            "answers": [answer._asdict() for answer in answers],
+            "capabilities": ctx.capabilities,
+            "is_model": ctx.is_model,
+            "scopes": ctx.caller.grant and sorted(ctx.caller.grant.scopes),
+            "origin": self._redactor.mask_json(ctx.caller.origin._asdict()),
+            "trace_context": ctx.trace_context,
         }
-        self._refuse_secrets([handover.arguments, [answer.value for answer in handover.answers]])
-        owner = entry.function if entry.limits.concurrency else entry.file_limits.concurrency and entry.where.file.name
+        self._refuse_secrets([ctx.arguments, [answer.value for answer in answers]])
+        owner = spec.function if spec.limits.concurrency else spec.file_limits.concurrency and spec.where.file.name
         id = f"job{os.urandom(10).hex()}"
 
         def store_it() -> Job:
             job = Job(
                 id,
                 self.backend.script_name(served, script),
-                client.caller.name,
-                entry.name,
-                self.backend.version(served, script, entry),
+                ctx.caller.name,
+                spec.name,
+                self.backend.version(served, script, spec),
                 owner or "",
-                handover.concurrency,
-                entry.is_idempotent,
+                tool.limits.concurrency,
+                spec.is_idempotent,
                 self._settings.job_ttl,
             )
             return self.backend.submit(job, request, self._settings.max_jobs)
 
-        with _explained(f"{entry.name} did not run"):
+        with _explained(f"{spec.name} did not run"):
             try:
                 return await self.store.run(store_it)
             except NoRoom as error:
                 await self.sweep()  # in case the room is taken by jobs whose runners are gone
-                raise Failed(not_started(entry.name, "server_busy", str(error), 10)) from None
+                raise Failed(not_started(spec.name, "server_busy", str(error), 10)) from None
             except Unconfirmed as error:
                 message = (
-                    f"The server lost its store of jobs while it was accepting {entry.name}, which may yet run as the "
+                    f"The server lost its store of jobs while it was accepting {spec.name}, which may yet run as the "
                     f"job {id}. In 5 s, call mcpsh_wait with that id. Start it again only if there is no such job."
                 )
                 raise Failed(
@@ -105,7 +111,7 @@ class JobService:
                 ) from None
 
     async def find(self, id: str, caller: Caller) -> Job:
-        """Another's job is as unknown as one that has expired."""
+        """Return a job by its id. Another caller's is as unknown as one that has expired."""
 
         def look() -> Job | None:
             job = self.store.get(id) if _ID.fullmatch(id) else None
@@ -117,8 +123,26 @@ class JobService:
         message = f"There is no job {text.quoted(id)}; it may have expired. Find the ids with mcpsh_jobs."
         raise Failed(Failure("resource_not_found", (message,)))
 
+    async def poll(
+        self, job: Job, caller: Caller, seconds: float = math.inf, rides_out_faults: bool = True
+    ) -> AsyncIterator[Job]:
+        """Yield a job, and then again and again as it is by then, until `seconds` have passed or it has expired."""
+        deadline, pause = time.monotonic() + seconds, 0.02
+        yield job
+        while (left := deadline - time.monotonic()) > 0:
+            await anyio.sleep(min(pause, left))
+            pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
+            try:
+                job = await self.find(job.id, caller)
+            except Failed as failed:
+                if failed.failure.code == "resource_not_found":
+                    return
+                if not rides_out_faults:
+                    raise
+            yield job
+
     async def latest(self, caller: Caller) -> list[Job]:
-        """Those that are not over come first."""
+        """Return the caller's latest jobs. Those that are not over come first."""
 
         def look() -> list[Job]:
             jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, _MOST_LISTED)
@@ -127,8 +151,8 @@ class JobService:
         with _explained():
             return await self.store.run(look)
 
-    async def census(self) -> Counter[str]:
-        """How many jobs are in each state that is not final."""
+    async def count_by_state(self) -> Counter[str]:
+        """Return how many jobs are in each state that is not final."""
         with _explained():
             jobs = await self.store.run(self.store.unfinished, self.script_names())
         return Counter({str(state): sum(job.state == state for job in jobs) for state in set(State) - set(FINAL)})
@@ -158,14 +182,14 @@ class JobService:
             return await self.store.run(look) if offset < job.output_size else b""
 
     def find_output(self, id: str, caller: str) -> Readable:
-        """It blocks. Raises Expired."""
+        """Return an output that the store keeps, for mcpsh_read. This blocks, and raises Expired."""
         if not _ID.fullmatch(id):
             raise Expired
         with _explained():
             return find_output(self.store.database, id, caller)
 
     async def share(self, output: Readable, caller: Caller) -> None:
-        """If that fails, this replica can still page through it."""
+        """Copy a spooled output to the store, for other replicas. If that fails, this one can still read it."""
         try:
             await self.store.run(
                 share_output, self.store.database, output, caller.name, self._settings.job_ttl, MOST_BYTES
@@ -199,20 +223,21 @@ class JobService:
             message = "A value holds one of the server's secrets, and a job would have to store it. Leave it out."
             raise Failed(Failure("invalid_input", (message,)))
 
-    def _orders(self) -> dict[str, WorkerConfig]:
-        orders = {}
+    def _worker_configs(self) -> dict[str, WorkerConfig]:
+        configs = {}
         for served, script, tool in self.tools():
             logs = {
                 name: file.absolute() for name in ("log_file", "audit_log") if (file := getattr(self._settings, name))
             }
             settings = self._settings._replace(watch=False, bash=script.bash, enable=(), disable=(), **logs)
             config = self._config._replace(scripts=[served._replace(path=script.path)], settings=settings, warnings=())
-            orders[Runners.version(served, script, tool)] = WorkerConfig(config, script.content, self._folder)
-        return orders
+            configs[Runners.version(served, script, tool)] = WorkerConfig(config, script.content, self._folder)
+        return configs
 
 
 @contextmanager
 def _explained(what: str = "The job cannot be reached") -> Iterator[None]:
+    """Turn a fault of the store into a failure that a model can act on."""
     try:
         yield
     except StoreError as error:

@@ -4,7 +4,6 @@ A text is a long value: a request, a result or output. It has one row in mcpsh_t
 """
 
 import json
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -15,7 +14,6 @@ from anyio import to_thread
 
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.paging import Expired, Readable
-from mcpsh.config.kinds import OWNER
 from mcpsh.jobs.database import Database, Run, StoreError
 from mcpsh.jobs.record import Ended, Job, State
 
@@ -53,8 +51,8 @@ class Store:
             run("DELETE FROM mcpsh_jobs WHERE expires < ?", now)
             [(kept,)] = run("SELECT count(*) FROM mcpsh_jobs")
             unfinished = _unfinished(run, [job.script])
-            if len(unfinished) >= _job_limit(job.caller, unfinished, most_unfinished):
-                raise NoRoom(f"{len(unfinished)} jobs are already running or waiting")
+            if (own := sum(each.caller == job.caller for each in unfinished)) >= most_unfinished:
+                raise NoRoom(f"{own} jobs are already running or waiting")
             if not _make_room(run, now, MOST_BYTES - len(data)) or kept >= _MAX_JOBS:
                 raise NoRoom("the store of jobs is full")
             job = job._replace(created=now, updated=now, turn=_next_turn(job, unfinished))
@@ -143,12 +141,6 @@ class Store:
         for job in _free_to_start(_unfinished(run, scripts)):
             if slot in (None, job.slot) and not job.holder:
                 self._on_queued(job)
-
-
-def _job_limit(caller: str, unfinished: list[Job], most: int) -> int:
-    """Return the limit on unfinished jobs. Its last eighth is kept for named callers who have fewer than that."""
-    reserved = 0 if caller == OWNER else math.ceil(most / 8)
-    return most - reserved if sum(job.caller == caller for job in unfinished) >= reserved else most
 
 
 def _next_turn(new: Job, unfinished: list[Job]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mcpsh.base import text
-from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
+from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.base.redactor import Redactor
 from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.config.resolving import Config, ScriptConfig
@@ -15,8 +15,9 @@ from mcpsh.loading.starting import NO_TOOLS, NO_TOOLS_FIX, StartedScript, start_
 from mcpsh.script import guards, legacy, reader
 from mcpsh.script.scanner import SourceFile, defined_on
 from mcpsh.script.specs import Env, ScriptSpec
+from mcpsh.shell import RUNTIME
 from mcpsh.shell.errors import BASH_ERROR_PLACE
-from mcpsh.shell.launch import RUNTIME, check_syntax
+from mcpsh.shell.launch import check_syntax
 from mcpsh.shell.manifest import Manifest
 from mcpsh.shell.process import BashProcess
 
@@ -56,7 +57,9 @@ class Loader:
             raise ScriptError(*masked) from None
         return loaded
 
-    async def _source(self, started: StartedScript | None, content: bytes | None, as_legacy: bool | None) -> LoadedScript:
+    async def _source(
+        self, started: StartedScript | None, content: bytes | None, as_legacy: bool | None
+    ) -> LoadedScript:
         shell = None
 
         async def start() -> StartedScript:

@@ -57,7 +57,9 @@ class LoadedScript:
         self.manifest = manifest
         self.sources = sources  # the entry script comes first
         self.sandbox = sandbox
-        self.sandbox_terms = [sandbox.terms] if sandbox else []  # a job runs only under those that it was accepted under
+        self.sandbox_terms = (
+            [sandbox.terms] if sandbox else []
+        )  # a job runs only under those that it was accepted under
         self.flags = flags  # the limits that the server's settings state
         self.identity = identity  # the same for every load of one script of a server
         self.path = shell.launch.script

@@ -20,10 +20,8 @@ if TYPE_CHECKING:
 NO_TOOLS = "the script defines no tools"
 NO_TOOLS_FIX = "Define a function whose name starts with tool_, such as: tool_hello() { echo hello; }"
 # A call sets these. The values that the server inherited would pass for a request's.
-_REQUEST_VARIABLES = {"MCP_CALLER", "MCP_CALLER_SCOPES", "TRACEPARENT", "TRACESTATE"}
-_MAY_DEFINE_TOOLS = (
-    r"tool_|mcp_|MCP_|\b(?:source|eval)\b|(?:^|[;&|({!)]|\b(?:if|then|else|do|builtin|command))\s*\.\s"
-)
+REQUEST_VARIABLES = {"MCP_CALLER", "MCP_CALLER_SCOPES", "TRACEPARENT", "TRACESTATE"}
+_MAY_DEFINE_TOOLS = r"tool_|mcp_|MCP_|\b(?:source|eval)\b|(?:^|[;&|({!)]|\b(?:if|then|else|do|builtin|command))\s*\.\s"
 
 
 class StartedScript(NamedTuple):
@@ -64,7 +62,7 @@ def start_script(
 def _environment(source: SourceFile, inherited: dict[str, str], is_legacy: bool) -> dict[str, str]:
     """Return the environment for a script's top-level code, with the `@env` settings of its header."""
     environment = {**inherited, "MCP_SCRIPT_DIR": str(source.path.parent)}
-    for name in _REQUEST_VARIABLES & environment.keys():
+    for name in REQUEST_VARIABLES & environment.keys():
         if all(env.name != name for env in reader.settings_anywhere(source)):
             del environment[name]
     if not is_legacy:

@@ -1,10 +1,10 @@
 """`--watch`: reloads a script when one of its files changes."""
 
+import asyncio
 import logging
 from contextlib import aclosing, suppress
 from pathlib import Path
 
-import asyncio
 import watchfiles
 
 from mcpsh.base.errors import McpshError, ScriptError

@@ -24,7 +24,7 @@ from mcpsh.script import reader
 from mcpsh.script.scanner import SourceFile
 from mcpsh.script.specs import ScriptSpec
 from mcpsh.script.tags import Tag
-from mcpsh.shell.launch import RUNTIME_FILES
+from mcpsh.shell import RUNTIME_FILES
 
 _load_nono = cache(launcher.load_nono)
 

@@ -21,7 +21,14 @@ if TYPE_CHECKING:
 Check = Callable[[Any], bool]
 
 _NUMBERS = (int, float)
-_TYPES = {"string": (str,), "object": (dict,), "integer": (int,), "boolean": (bool,), "array": (list,), "number": _NUMBERS}
+_TYPES = {
+    "string": (str,),
+    "object": (dict,),
+    "integer": (int,),
+    "boolean": (bool,),
+    "array": (list,),
+    "number": _NUMBERS,
+}
 _ANNOTATIONS = {"title", "description", "default", "examples", "x-mcp-header"}
 
 

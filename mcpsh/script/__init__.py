@@ -1,1 +1,1 @@
-"""Reads a script's comments, or a legacy server's JSON, into a catalogue. Nothing here starts a process."""
+"""Reads a script's comments, or a legacy server's JSON, into a `ScriptSpec`. Nothing here starts a process."""

@@ -1,180 +1,143 @@
-"""Finds a script's `@sandbox` before it is sourced, and refuses one that would be missed.
+"""Finds guard tags that would not be honoured, so that the load can stop.
 
-Gives each entry the scopes that its `@scope` tags ask for, and refuses a tag that would guard nothing.
+If a guard is lost, a function runs that should not. So a comment that looks meant as one, and that the reader has
+not taken as one, is an error. Prose that mentions a guard goes in backticks.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
+from typing import NamedTuple
 
 from mcpsh.base import text
-from mcpsh.base.errors import Diagnostic, Location, ParseError, ScriptError
-from mcpsh.config import kinds
-from mcpsh.script import legacy, reader, tags
-from mcpsh.script.scanner import Block, SourceFile, defined_on
-from mcpsh.script.specs import ScriptSpec, ToolSpec
+from mcpsh.base.errors import Diagnostic, Location, ScriptError
+from mcpsh.script import legacy, tags
+from mcpsh.script.scanner import SourceFile
 from mcpsh.script.tags import Tag
 
-_KEY = r":?\s+(?:(?:read|write|net)=|unix\s*$)"
-# Prose may mention the word. It is meant as a tag if it opens a comment, has a key, or stands alone after a sentence.
-_MEANT = re.compile(
-    rf"""(?<!\S)\#+[\s!*-]* (?: @([\w-]+) | @\s+([\w-]+)\s*$ | (?:@\s+)?([\w-]+)(?={_KEY}) )
-       | (?<![^\s,;.])@([\w-]+)(?={_KEY})
-       | (?<=[.;]\s)@([\w-]+)\s*$""",
-    re.VERBOSE,
+# This finds the first word of a comment, and each later word that has an @.
+_WORD = r"(?<!\S)#+[\s!*-]*(?P<at>@\s*)?(?P<first>[\w-]+)|(?<![^\s,;.])@(?P<later>[\w-]+)"
+_SANDBOX_KEY = r":?\s+(?:(?:read|write|net)=|unix\s*$)"
+_SANDBOX_FIX = (
+    "Write @sandbox at the start of a line in the entry script's first comment, with a blank line after that. "
+    "If it is only prose, put it in backticks."
 )
-_MAY_HAVE_ONE = re.compile(rb"#.*(?:sand|box)", re.IGNORECASE)
-_FIX = "Write @sandbox at the start of a line in the entry script's first comment, with a blank line after that."
+_ABOVE_A_FUNCTION = "Move it into the comment block directly above the line that starts the function."
 
 
-def sandbox_tags(entry: SourceFile) -> list[Tag]:
-    """Raises ScriptError."""
-    tags = [tag for block in entry.header_blocks for tag in block.tags if tag.name == "sandbox"]
-    refuse_stray_sandbox(entry, {tag.where.line for tag in tags})
+class Guard(NamedTuple):
+    """How one guard is told from prose, and what is said of one that would be lost."""
+
+    name: str
+    argument: str  # a pattern. In mid-line, the word is meant as the tag only if this follows it
+    misplaced: tuple[str, str]  # the cause and the fix for a well-formed tag in the wrong place
+    unread: tuple[str, str] | None = None  # the same for one after code or malformed, if not those of a mid-line one
+
+
+CONFIRM = Guard("confirm", "(?!/)", ("this @confirm belongs to no function", _ABOVE_A_FUNCTION))
+PRIVATE = Guard("private", "(?!/)", ("this @private belongs to no function", _ABOVE_A_FUNCTION))
+SCOPE = Guard(
+    "scope",
+    r""":?[ \t]+["']?\w""",  # but not npm's @scope/name
+    (
+        "this @scope would guard nothing",
+        "Put it in the header, or directly above a tool, a prompt, a resource or a completer.",
+    ),
+    (
+        "this @scope would not be read",
+        "Write it like `# @scope db:write`, on a line of its own above the function. Put prose in backticks.",
+    ),
+)
+SANDBOX = Guard("sandbox", _SANDBOX_KEY, *[("this @sandbox would not be applied", _SANDBOX_FIX)] * 2)
+
+
+def find_lost(
+    source: SourceFile, guard: Guard, honoured: Collection[int] = (), read_lines: Collection[int] = ()
+) -> Iterator[Diagnostic]:
+    """Yield an error for each mention of `guard` in a file that would be lost.
+
+    `honoured` are the lines on which the tag is in its place. `read_lines` are the comment lines that the reader has
+    taken for a function or a header: only there is a mention in mid-line taken for a guard, unless it is `@sandbox`.
+    """
+    for number, line in source.comment_lines:
+        if "@" not in line and not (guard is SANDBOX and ("=" in line or "unix" in line)):
+            continue
+        for found in filter(partial(_is_meant, guard), re.finditer(_WORD, line)):
+            is_after_code = not line.lstrip().startswith("#")
+            is_well_formed = number in source.tag_lines and not line[: found.start()].strip()
+            if found["later"] and guard is not SANDBOX:
+                error = _mid_line(guard) if number in read_lines else None
+            elif found["first"] and number in honoured and (is_well_formed or is_after_code):
+                error = None
+            elif is_well_formed:
+                error = guard.misplaced
+            else:
+                error = guard.unread or (_mid_line(guard) if is_after_code or number in read_lines else None)
+            if error and (number in read_lines or _is_live(source, number, guard)):
+                word = found["first"] or found["later"]
+                cause = f"@{word} is not a tag" if guard is SANDBOX and word != guard.name else error[0]
+                yield Diagnostic(Location(source.path, number), cause, error[1])
+
+
+def sandbox_tags(script: SourceFile) -> list[Tag]:
+    """Return the `@sandbox` tags of an entry script, before it is sourced. Raises ScriptError for one that is lost."""
+    found = [tag for block in script.header_blocks for tag in block.tags if tag.name == "sandbox"]
+    refuse_sandbox_tags(script, {tag.where.line for tag in found})
     # The load checks sourced files too, but it runs them, and cannot see one that holds only comments.
-    for file in {*legacy.plainly_sourced(entry), *(entry.path.parent / name for name in entry.sourced_names())}:
+    for file in {*legacy.plainly_sourced(script), *(script.path.parent / name for name in script.sourced_names())}:
         with suppress(OSError):
-            if file.is_file() and not file.samefile(entry.path) and _MAY_HAVE_ONE.search(content := file.read_bytes()):
-                refuse_stray_sandbox(SourceFile(file, text.decode(content)))
-    return tags
+            content = file.read_bytes() if file.is_file() and not file.samefile(script.path) else b""
+            if re.search(rb"(?i)#.*(?:sand|box)", content):
+                refuse_sandbox_tags(SourceFile(file, text.decode(content)))
+    return found
 
 
-def refuse_stray_sandbox(source: SourceFile, honoured: Collection[int] = ()) -> None:
-    for number, line in enumerate(source.lines, 1):
-        if "#" in line and number not in honoured:
-            words = (word for found in _MEANT.findall(line[line.index("#") - (line[0] != "#") :]) for word in found)
-            if (word := next(filter(_is_near, words), None)) and _has_a_comment(source, number):
-                cause = "this @sandbox would not be applied" if word == "sandbox" else f"@{word} is not a tag"
-                fix = f"{_FIX} If it is only prose, put it in backticks."
-                raise ScriptError(Diagnostic(Location(source.path, number), cause, fix))
+def refuse_sandbox_tags(source: SourceFile, honoured: Collection[int] = ()) -> None:
+    """Raise ScriptError if a file has a `@sandbox` on any line but the `honoured` ones."""
+    for diagnostic in find_lost(source, SANDBOX, honoured):
+        raise ScriptError(diagnostic)
 
 
-def _is_near(word: str) -> bool:
-    return len(set(word.lower()) & set("sandbox")) >= 6 and bool(text.nearest(word, ["sandbox"], 0.7))
+def in_legacy_server(sources: Iterable[SourceFile]) -> Iterator[Diagnostic]:
+    """Yield an error for each `@scope` in a legacy server, whose comments are not read."""
+    guard = SCOPE._replace(misplaced=(SCOPE.misplaced[0], "Port it with `mcpsh migrate`, and tag the new script."))
+    for source in sources:
+        yield from find_lost(
+            source, guard, {tag.where.line for block in source.blocks_with("private") for tag in block.tags}
+        )
 
 
-def _has_a_comment(source: SourceFile, number: int) -> bool:
-    """It could be a line of a string. Only a script that is about to be refused pays for the parser."""
-    from mcpsh.script import syntax
+def _is_meant(guard: Guard, found: re.Match[str]) -> bool:
+    """Return whether a word of a comment is the guard's name or a near miss for it, and is not just prose."""
+    word, rest = found["first"] or found["later"], found.string[found.end() :]
+    has_argument, is_last = bool(re.match(guard.argument, rest)), not rest.strip()
+    if found["later"]:
+        follows_a_sentence = found.string[: found.start()].endswith((". ", "; "))
+        is_tag_like = has_argument or (guard is SANDBOX and is_last and follows_a_sentence)
+    elif found["at"] == "@":
+        is_tag_like = not re.match(r"/|\.\w", rest)
+    else:
+        is_tag_like = (has_argument or is_last) if found["at"] else guard is SANDBOX and has_argument
+    if not is_tag_like:
+        return False
+    if guard is SANDBOX:  # it is the one guard that is read before anything runs, so it gets the widest net
+        return len(set(word.lower()) & set("sandbox")) >= 6 and bool(text.nearest(word, ["sandbox"], 0.7))
+    return guard.name == (tags.meant_by(word) if guard.unread else tags.our_name(word))
+
+
+def _mid_line(guard: Guard) -> tuple[str, str]:
+    error = tags.mid_line(guard.name)
+    return error.cause, error.fix
+
+
+def _is_live(source: SourceFile, number: int, guard: Guard) -> bool:
+    """Return whether a line has a real comment: not a line of a string, nor one of a function that is commented out."""
+    block = next((block for block in source.blocks if block.first <= number <= block.last), None)
+    if guard is not SANDBOX and block and block.is_commented_out:
+        return False
+    from mcpsh.script import syntax  # only a script that is about to be refused pays for the parser
 
     tree = syntax.parse("\n".join(source.lines))
-    is_unclear = any(True for _ in syntax.find(tree, "ERROR")) and number not in source.quoted
+    is_unclear = guard is SANDBOX and any(syntax.find(tree, "ERROR")) and number not in source.quoted
     return is_unclear or number in map(syntax.line_of, syntax.find(tree, "comment"))
-
-
-_IN_PROSE = re.compile(r"""(?<![^\s,;.])@scopes?:?[ \t]+["']?\w""", re.IGNORECASE)  # but not npm's @scope/name
-# What no comment block holds as a tag: one after code, one with a gap after its @, and one with brackets.
-_UNREAD = re.compile(
-    r"""^\s*+[^#].*\s\#++\s*@scopes?(?::?\s+["']?\w|[=:(\[])
-       | ^\s*+\#++\s*@(?:\s+scopes?:?\s+\w|scopes?[(\["'])""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_PLACES = "Put it in the header, or directly above a tool, a prompt, a resource or a completer."
-
-
-def with_scopes(spec: ScriptSpec, sources: Mapping[Path, SourceFile], functions: Mapping[str, Location]) -> ScriptSpec:
-    """A caller needs those of the script's header, of the header of the function's file, and of the function."""
-    if unread := [diagnostic for source in sources.values() for diagnostic in _unread(source)]:
-        spec = spec._replace(errors=(*spec.errors, *unread))
-    if not any(map(_mentions_one, _blocks(sources, functions))):
-        return spec
-    if spec.is_legacy:
-        fix = "Port it with `mcpsh migrate`, and tag the new script."
-        return spec._replace(errors=(*spec.errors, *_strays(sources.values(), set(), fix)))
-    reader = _ScopeReader(sources, functions)
-    common = reader.of_header(next(iter(sources)))
-
-    def guarded(entry: ToolSpec) -> ToolSpec:
-        scopes = common | reader.of_function(entry.function)
-        completers = {name: tuple(sorted(scopes | reader.of_function(each))) for name, each in entry.completers.items()}
-        return entry._replace(scopes=tuple(sorted(scopes)), completer_scopes=completers)
-
-    tools, prompts, resources = (
-        {key: guarded(entry) for key, entry in table.items()} for table in (spec.tools, spec.prompts, spec.resources)
-    )
-    diagnostics = {*spec.errors, *reader.diagnostics, *_strays(sources.values(), reader.seen, _PLACES)}
-    return spec._replace(
-        header=spec.header._replace(scopes=tuple(sorted(common))),
-        tools=tools,
-        prompts=prompts,
-        resources=resources,
-        scopes=tuple(sorted(reader.named)),
-        errors=tuple(sorted(diagnostics)),
-    )
-
-
-class _ScopeReader:
-    def __init__(self, sources: Mapping[Path, SourceFile], functions: Mapping[str, Location]) -> None:
-        self._sources = sources
-        self._blocks = {name: (where, block) for name, where, block in reader.function_blocks(sources, functions)}
-        self.seen: set[Location] = set()
-        self.named: set[str] = set()
-        self.diagnostics: list[Diagnostic] = []
-
-    def of_header(self, file: Path) -> set[str]:
-        return {scope for block in self._sources[file].header_blocks for scope in self._of_block(file, block)}
-
-    def of_function(self, function: str) -> set[str]:
-        where, block = self._blocks.get(function, (None, None))
-        if not where:
-            return set()
-        if block and _may_be_a_header(self._sources[where.file], block, where.line):
-            cause = f"the @scope here could be that of {function}, or of the whole script"
-            fix = f"Remove the blank line below it, or give {function} a comment of its own."
-            self.diagnostics.append(Diagnostic(Location(where.file, block.first), cause, fix))
-        return self.of_header(where.file) | (self._of_block(where.file, block) if block else set())
-
-    def _of_block(self, file: Path, block: Block) -> set[str]:
-        scopes: set[str] = set()
-        if _IN_PROSE.search(block.description):
-            self.diagnostics.append(tags.mid_line("scope").at(Location(file, block.first)))
-        for tag in block.tags:
-            self.seen.add(tag.where)
-            try:
-                if tags.misspelt(tag) == "scope":
-                    raise ParseError(f"@{tag.name} is not a tag", "Write @scope.")
-                if _IN_PROSE.search(tag.text):
-                    raise tags.mid_line("scope")
-                if tag.name == "scope":
-                    scopes.update(kinds.parse_scopes(tag.before_remark))
-            except ParseError as parse_error:
-                self.diagnostics.append(parse_error.at(tag.where))
-        self.named |= scopes
-        return scopes
-
-
-def _blocks(sources: Mapping[Path, SourceFile], functions: Mapping[str, Location]) -> Iterator[Block]:
-    yield from (block for source in sources.values() for block in source.blocks)
-    if any(source.quoted for source in sources.values()):  # a function may stand in what we took for a here-document
-        yield from (block for _, _, block in reader.function_blocks(sources, functions) if block)
-
-
-def _may_be_a_header(source: SourceFile, block: Block, function_line: int) -> bool:
-    """As after a licence. To take it for the first function's would leave the others open."""
-    if not block.has_any({"scope"}) or block.has_any(tags.FUNCTION_TAGS) or source.lines[block.last].strip():
-        return False
-    return not any(defined_on(line) for number, line in source.code if number < function_line)
-
-
-def _unread(source: SourceFile) -> Iterator[Diagnostic]:
-    if found := [number for number, line in enumerate(source.lines, 1) if "@" in line and _UNREAD.search(line)]:
-        from mcpsh.script import syntax  # only a script that is about to be refused pays for the parser
-
-        comments = syntax.find(syntax.parse("\n".join(source.lines)), "comment")
-        fix = "Write it like `# @scope db:write`, on a line of its own above the function. Put prose in backticks."
-        for number in sorted(set(found).intersection(map(syntax.line_of, comments))):
-            yield Diagnostic(Location(source.path, number), "this @scope would not be read", fix)
-
-
-def _mentions_one(block: Block) -> bool:
-    is_tagged = any("scope" in (tag.name, tags.misspelt(tag)) or _IN_PROSE.search(tag.text) for tag in block.tags)
-    return is_tagged or bool(_IN_PROSE.search(block.description))
-
-
-def _strays(sources: Iterable[SourceFile], seen: set[Location], fix: str) -> Iterator[Diagnostic]:
-    for source in sources:
-        for block in source.blocks:
-            unseen = [tag for tag in block.tags if tag.where not in seen and "scope" in (tag.name, tags.misspelt(tag))]
-            if unseen and not block.has_any({"private"}) and reader.is_in_force(source, block):
-                yield Diagnostic(unseen[0].where, f"this @{unseen[0].name} would guard nothing", fix)

@@ -1,38 +1,30 @@
-"""The catalogue of an ordinary script: its `tool_*` functions, and those tagged as prompts or resources."""
+"""Reads the `ScriptSpec` of an ordinary script: its `tool_*` functions, and those tagged as prompts or resources."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from mcpsh.base.errors import Diagnostic, Location
 from mcpsh.schema import params
 from mcpsh.schema.validation import Schema
-from mcpsh.script import tags
+from mcpsh.script import guards, tags
 from mcpsh.script.scanner import Block, SourceFile, defined_on
 from mcpsh.script.specs import ANY_OBJECT, KINDS, Env, Header, RequiredProgram, ScriptSpec, ToolSpec
-from mcpsh.script.tags import GUARD_TAGS, SERVER_TAGS, Draft, Taken
-
-_VERSION = re.compile(r"(?<!\S)(?:[<>=]|v?\d+(?:\.\w+)*\+?(?!\S))")
+from mcpsh.script.tags import FUNCTION_TAGS, SERVER_TAGS, Draft, Tag, TakenNames
 
 
-def read_header(entry: SourceFile, others: Collection[SourceFile] = ()) -> ScriptSpec:
-    """A catalogue with only the header, its problems and its files."""
-    found = [tag for block in entry.blocks for tag in block.tags if entry.is_header(block) or tag.name in SERVER_TAGS]
-    for source in others:  # a sourced file may name the server only if the entry script does not
-        missing = SERVER_TAGS - {tag.name for tag in found}
-        found += [tag for block in source.blocks for tag in block.tags if tag.name in missing]
-    draft, errors, warnings = Draft.of_header(entry.path), list[Diagnostic](), list[Diagnostic]()
-    for title in [tag for tag in found if tag.name == "title"][1:]:  # a script's opening prose may have several
-        found.remove(title)
-        warnings.append(Diagnostic(title.where, "the server already has a @title", "Keep one."))
-    tags.apply(found, draft, errors, warnings)
-    return ScriptSpec(_header(draft), {}, {}, {}, tuple(draft.files), errors=tuple(errors), warnings=tuple(warnings))
+def read_spec(
+    sources: Mapping[Path, SourceFile], functions: Mapping[str, Location], variables: Collection[str], prefix: str = ""
+) -> ScriptSpec:
+    """Return what a script offers, with any wrong tags in its `errors`.
+
+    `sources` starts with the entry script. `functions` and `variables` are those that the script has defined.
+    """
+    return _ScriptReader(sources, functions, variables).read(prefix)
 
 
-def _header(draft: Draft) -> Header:
-    said, name = draft.entry, draft.file.stem
-    header = Header(name, limits=said.limits, env=said.env, requires=said.requires, title=said.title, icons=said.icons)
-    return header._replace(**draft.server)
+def read_header(script: SourceFile) -> Header:
+    """Return an entry script's header as far as its tags are right, before the script is sourced."""
+    return _header(_header_draft(script, (), []))
 
 
 def settings_anywhere(source: SourceFile) -> Iterator[Env]:
@@ -43,17 +35,10 @@ def programs_anywhere(source: SourceFile) -> Iterator[RequiredProgram]:
     return (program for said in _each_alone(source, "requires") for program in said.requires)
 
 
-def _each_alone(source: SourceFile, name: str) -> Iterator[ToolSpec]:
-    for tag in (tag for block in source.blocks for tag in block.tags if tag.name == name):
-        draft = Draft.of_header(source.path)
-        tags.apply([tag], draft, [], [])
-        yield draft.entry
-
-
 def function_blocks(
     sources: Mapping[Path, SourceFile], functions: Mapping[str, Location]
 ) -> Iterator[tuple[str, Location, Block | None]]:
-    """Each function that the script's own files define, where its definition starts, and its comments."""
+    """Yield each function that the script's own files define, where its definition starts, and its comments."""
     entry_script = next(iter(sources.values()))
     for function, (file, hint) in functions.items():
         if source := sources.get(file):
@@ -64,51 +49,143 @@ def function_blocks(
             yield function, Location(file, line or hint), block
 
 
-def read_spec(
-    sources: Mapping[Path, SourceFile], functions: Mapping[str, Location], variables: Collection[str], prefix: str = ""
-) -> ScriptSpec:
-    """`sources` starts with the entry script. `variables` are the script's own globals."""
-    entry_script, *others = sources.values()
-    start = read_header(entry_script, others)
-    header, diagnostics, warnings = start.header, list(start.errors), list(start.warnings)
-    file_headers = {entry_script.path: Header("")}
-    tables: dict[str, dict[str, ToolSpec]] = {kind: {} for kind in KINDS}
-    files = [*sources, *start.files]
-    for function, where, block in function_blocks(sources, functions):
-        if not (kind := _kind_of(function, block)):
-            continue
-        if where.file not in file_headers:
-            file_headers[where.file] = _sourced_header(sources[where.file], diagnostics, warnings)
-        of_file = _less_parameters(file_headers[where.file], block, warnings)
-        name = prefix + function.removeprefix(f"{kind}_")
-        draft = Draft(
-            ToolSpec(name, function, where, block.description if block else "", Schema(ANY_OBJECT), kind),
-            Taken(variables, functions),
-            [env.name for env in (*header.env, *of_file.env)],
+class _ScriptReader:
+    """Reads one script. It goes on after a wrong tag, so that all are reported together."""
+
+    def __init__(
+        self, sources: Mapping[Path, SourceFile], functions: Mapping[str, Location], variables: Collection[str]
+    ) -> None:
+        self._sources = sources
+        self._taken = TakenNames(variables, functions)
+        self._functions = {name: (where, block) for name, where, block in function_blocks(sources, functions)}
+        self._errors: list[Diagnostic] = []
+        self._script, *others = sources.values()
+        draft = _header_draft(self._script, others, self._errors)
+        self._header = _header(draft)
+        self._files = [*sources, *draft.files]
+        self._file_headers = {self._script.path: Header("")}
+        self._served: set[str] = set()
+        self._completers: set[str] = set()
+
+    def read(self, prefix: str) -> ScriptSpec:
+        tables: dict[str, dict[str, ToolSpec]] = {kind: {} for kind in KINDS}
+        for function, (where, block) in self._functions.items():
+            if kind := _kind_of(function, block):
+                tool = self._read_function(prefix + function.removeprefix(f"{kind}_"), kind, function, where, block)
+                if (earlier := tables[kind].setdefault(tool.key, tool)) is not tool:
+                    cause = f"{tool.key} is already served from {earlier.where}"
+                    self._errors.append(Diagnostic(where, cause, "Rename one."))
+        for source in self._sources.values():
+            self._errors += self._lost_guards(source)
+        served = [tool for table in tables.values() for tool in table.values()]
+        scopes = {scope for tool in served for each in (tool.scopes, *tool.completer_scopes.values()) for scope in each}
+        return ScriptSpec(
+            self._header,
+            tables["tool"],
+            tables["prompt"],
+            tables["resource"],
+            tuple(self._files),
+            errors=tuple(sorted(set(self._errors))),
+            scopes=tuple(sorted(scopes)),
         )
+
+    def _read_function(self, name: str, kind: str, function: str, where: Location, block: Block | None) -> ToolSpec:
+        self._served.add(function)
+        of_file = self._file_header(where.file)
+        blank = ToolSpec(name, function, where, block.description if block else "", Schema(ANY_OBJECT), kind)
+        draft = Draft(blank, self._taken, [env.name for env in (*self._header.env, *of_file.env)])
         if block:
-            tags.apply((tag for tag in block.tags if tag.name not in SERVER_TAGS), draft, diagnostics, warnings)
-            if guard := tags.tag_within(block.description, GUARD_TAGS):
-                diagnostics.append(tags.mid_line(guard).at(Location(where.file, block.first)))
-        entry = _finished(draft, of_file)
-        earlier = tables[kind].setdefault(entry.key, entry)
-        if earlier is not entry:
-            diagnostics.append(Diagnostic(where, f"{entry.key} is already served from {earlier.where}", "Rename one."))
-        files += draft.files
-    for file in {entry.where.file for table in tables.values() for entry in table.values()}:
-        diagnostics += _stray_guards(sources[file])
-    return ScriptSpec(
-        header,
-        tables["tool"],
-        tables["prompt"],
-        tables["resource"],
-        tuple(files),
-        errors=tuple(sorted(set(diagnostics))),
-        warnings=tuple(warnings),
-    )
+            tags.apply((tag for tag in block.tags if tag.name not in SERVER_TAGS), draft, self._errors)
+        self._files += draft.files
+        tool, bound = draft.tool, tuple(draft.params.values())
+        generated = {**params.object_schema(bound), "additionalProperties": False}
+        scopes = {*self._header.scopes, *of_file.scopes, *tool.scopes}
+        return tool._replace(
+            params=bound,
+            input=Schema(generated, checks_formats=True) if bound else tool.input,
+            output=Schema(draft.returns.finished(), checks_formats=True) if draft.returns else tool.output,
+            file_limits=of_file.limits,
+            env=of_file.env + tool.env,
+            requires=of_file.requires + tool.requires,
+            scopes=tuple(sorted(scopes)),
+            completer_scopes={
+                param: tuple(sorted(scopes.union(self._completer_scopes(completer))))
+                for param, completer in tool.completers.items()
+            },
+        )
+
+    def _file_header(self, file: Path) -> Header:
+        """Return the header of a sourced file, which holds for the functions of that file."""
+        if file not in self._file_headers:
+            draft, blocks = Draft.of_header(file), self._sources[file].header_blocks
+            tags.apply(
+                (tag for block in blocks for tag in block.tags if tag.name not in SERVER_TAGS), draft, self._errors
+            )
+            self._file_headers[file] = _header(draft)
+        return self._file_headers[file]
+
+    def _completer_scopes(self, function: str) -> tuple[str, ...]:
+        """Return the scopes of a completer and of its file. No other tag of theirs is read."""
+        if function not in self._functions:
+            return ()
+        self._completers.add(function)
+        where, block = self._functions[function]
+        draft, blocks = Draft.of_header(where.file), [*self._sources[where.file].header_blocks, *filter(None, [block])]
+        tags.apply(
+            (tag for each in blocks for tag in each.tags if tags.meant_by(tag.name) == "scope"), draft, self._errors
+        )
+        return draft.tool.scopes
+
+    def _lost_guards(self, source: SourceFile) -> Iterator[Diagnostic]:
+        """Yield an error for each `@confirm`, `@private` and `@scope` of a file that guards nothing."""
+        here = {name: each for name, each in self._functions.items() if each[0].file == source.path}
+        served = [block for name, (_, block) in here.items() if block and name in self._served]
+        if here.keys() & self._served:
+            in_place = _tag_lines(
+                [*served, *filter(source.is_above_a_function, source.blocks_with("confirm", "private"))]
+            )
+            in_place |= {where.line for name, (where, _) in here.items() if name not in self._served}
+            for guard in (guards.CONFIRM, guards.PRIVATE):
+                yield from guards.find_lost(source, guard, in_place, _lines(served))
+        scoped = {name: each for name, each in here.items() if name in self._served or name in self._completers}
+        read = [block for _, block in scoped.values() if block]
+        read += source.header_blocks if scoped or source is self._script else []
+        in_place = _tag_lines([*read, *source.blocks_with("private")])
+        yield from guards.find_lost(source, guards.SCOPE, in_place, _lines(read))
+        for name, (where, block) in scoped.items():
+            if block and _may_be_a_header(source, block, where.line):
+                cause = f"the @scope here could be that of {name}, or of the whole script"
+                fix = f"Remove the blank line below it, or give {name} a comment of its own."
+                yield Diagnostic(Location(where.file, block.first), cause, fix)
+
+
+def _header_draft(script: SourceFile, others: Iterable[SourceFile], errors: list[Diagnostic]) -> Draft:
+    found = [tag for block in script.blocks for tag in block.tags if tag.name in SERVER_TAGS or script.is_header(block)]
+    for source in others:  # a sourced file may name the server only if the entry script does not
+        missing = SERVER_TAGS - {tag.name for tag in found}
+        found += [tag for block in source.blocks for tag in block.tags if tag.name in missing]
+    draft = Draft.of_header(script.path)
+    tags.apply(found, draft, errors)
+    return draft
+
+
+def _header(draft: Draft) -> Header:
+    said = draft.tool
+    header = Header(draft.file.stem, limits=said.limits, env=said.env, requires=said.requires, title=said.title)
+    return header._replace(icons=said.icons, scopes=tuple(sorted(set(said.scopes))), **draft.server)
+
+
+def _each_alone(source: SourceFile, name: str) -> Iterator[ToolSpec]:
+    """Yield what each tag of this name says, wherever it stands and whatever is wrong around it."""
+    found: Iterator[Tag] = (tag for block in source.blocks for tag in block.tags if tag.name == name)
+    for tag in found:
+        draft = Draft.of_header(source.path)
+        tags.apply([tag], draft, [])
+        yield draft.tool
 
 
 def _kind_of(function: str, block: Block | None) -> str | None:
+    """Return whether a function is served as a tool, a prompt or a resource, or None if it is not served."""
     names = {tag.name for tag in block.tags} if block else set()
     if "private" in names:
         return None
@@ -116,56 +193,16 @@ def _kind_of(function: str, block: Block | None) -> str | None:
     return "resource" if "resource" in names else "prompt" if "prompt" in names else "tool" if is_tool else None
 
 
-def _sourced_header(source: SourceFile, diagnostics: list[Diagnostic], warnings: list[Diagnostic]) -> Header:
-    """A library's opening comment may follow another tool's rules, so only above a function does it stop the load."""
-    found = [tag for block in source.header_blocks for tag in block.tags if tag.name not in SERVER_TAGS]
-    for tag in [tag for tag in found if tag.name == "requires" and _VERSION.search(tag.text)]:
-        found.remove(tag)
-        warnings.append(Diagnostic(tag.where, "this @requires is prose, and is ignored", "Name only the programs."))
-    draft = Draft.of_header(source.path)
-    tags.apply(
-        found, draft, diagnostics if any(map(source.is_above_a_function, source.header_blocks)) else warnings, warnings
-    )
-    return _header(draft)
+def _lines(blocks: Iterable[Block]) -> set[int]:
+    return {number for block in blocks for number in range(block.first, block.last + 1)}
 
 
-def _less_parameters(of_file: Header, block: Block | None, warnings: list[Diagnostic]) -> Header:
-    """A function's parameter wins over a setting in the header of its sourced file."""
-    for tag in (tag for tag in block.tags if tag.name == "param") if block and of_file.env else ():
-        name = re.split(r"[?\s]", tag.text)[0]
-        if any(env.name == name for env in of_file.env):
-            of_file = of_file._replace(env=tuple(env for env in of_file.env if env.name != name))
-            cause = f"the parameter {name} hides the @env setting of this file's header"
-            warnings.append(Diagnostic(tag.where, cause, "Rename one of them."))
-    return of_file
+def _tag_lines(blocks: Iterable[Block]) -> set[int]:
+    return {tag.where.line for block in blocks for tag in block.tags}
 
 
-def _finished(draft: Draft, of_file: Header) -> ToolSpec:
-    entry, bound = draft.entry, tuple(draft.params.values())
-    generated = {**params.object_schema(bound), "additionalProperties": False}
-    return entry._replace(
-        params=bound,
-        input=Schema(generated, checks_formats=True) if bound else entry.input,
-        output=Schema(draft.returns.finished(), checks_formats=True) if draft.returns else entry.output,
-        file_limits=of_file.limits,
-        env=of_file.env + entry.env,
-        requires=of_file.requires + entry.requires,
-    )
-
-
-def _stray_guards(source: SourceFile) -> Iterator[Diagnostic]:
-    """Guards fail closed: one that belongs to no function was meant for a function that is now served without it."""
-    for block in (block for block in source.blocks if block.has_any(GUARD_TAGS)):
-        if not source.is_above_a_function(block) and is_in_force(source, block):
-            tag = next(tag for tag in block.tags if tag.name in GUARD_TAGS)
-            fix = "Move it into the comment block directly above the line that starts the function."
-            yield Diagnostic(tag.where, f"this @{tag.name} belongs to no function", fix)
-
-
-def is_in_force(source: SourceFile, block: Block) -> bool:
-    """Whether it is a real comment, and not that of a function which is commented out, or a line of a long string."""
-    if any(map(defined_on, block.description.split("\n"))):
+def _may_be_a_header(source: SourceFile, block: Block, function_line: int) -> bool:
+    """Return whether the first function's `@scope` could be meant for all, as after a licence and a blank line."""
+    if not block.has_any({"scope"}) or block.has_any(FUNCTION_TAGS) or source.lines[block.last].strip():
         return False
-    from mcpsh.script import syntax  # only a script that is about to be refused pays for the parser
-
-    return block.first in map(syntax.line_of, syntax.find(syntax.parse("\n".join(source.lines)), "comment"))
+    return not any(defined_on(line) for number, line in source.code if number < function_line)

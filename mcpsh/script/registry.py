@@ -1,16 +1,19 @@
-"""The tools that mcpsh itself may add to a server's list.
-
-What a whole server offers: the catalogues of its scripts, joined. A reload makes a new one.
-"""
+"""The `Registry` of all that a server offers, and the built-in tools that mcpsh may add to it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.schema import params
+from mcpsh.schema.patterns import OutOfTime
 from mcpsh.schema.validation import Schema
 from mcpsh.script.specs import KINDS, ScriptSpec, ToolSpec
 
+_FIXES = {
+    "tool": "Rename one, or give its script a prefix in a .toml file.",
+    "prompt": "Rename one, or give its script a prefix in a .toml file.",
+    "resource": "Give one of them another URI. A prefix does not change URIs.",
+}
 _READS = {"readOnlyHint": True, "idempotentHint": True, "openWorldHint": False}
 
 
@@ -52,24 +55,20 @@ JOB_TOOLS = {tool.name: tool for tool in (WAIT_TOOL, CANCEL_TOOL, JOBS_TOOL)}
 BUILTIN_NAMES = {READ_TOOL.name, *JOB_TOOLS}
 
 
-_FIXES = {
-    "tool": "Rename one, or give its script a prefix in a .toml file.",
-    "prompt": "Rename one, or give its script a prefix in a .toml file.",
-    "resource": "Give one of them another URI. A prefix does not change URIs.",
-}
-
-
 class NameClash(ScriptError):
     """Two scripts offer one name."""
 
 
 class Registry:
+    """The tools, prompts and resources of all the scripts of a server. It never changes; a reload makes a new one."""
+
     def __init__(self, specs: Sequence[ScriptSpec], identity: Mapping[str, str]) -> None:
-        """`identity` wins over what the scripts say of the server. Raises NameClash."""
+        """Join the scripts' specs. `identity` wins over what the scripts say of the server. Raises NameClash."""
         headers = [spec.header for spec in specs]
         alone = headers[0] if len(headers) == 1 else None
         self.name = identity.get("name") or "-".join(dict.fromkeys(header.name for header in headers))
         self.version = identity.get("version") or (alone.version if alone else "0.0.0")
+        self.name_and_version = {"name": self.name, "version": self.version}
         self.title = identity.get("title") or (alone.title if alone else None)
         self.website = identity.get("website") or (alone.website if alone else None)
         self.icons = alone.icons if alone else ()
@@ -99,7 +98,7 @@ class Registry:
         return self.lists[f"{kind}s"].get(key)
 
     def instructions_for(self, has_scopes: Callable[[Sequence[str]], bool]) -> str | None:
-        """Those of the scripts that a caller may use."""
+        """Return the instructions of the scripts that a caller may use."""
         if self._instructions is not None:
             return self._instructions or None
         shown = [each for each in self._headers if each.instructions and has_scopes(each.scopes)]
@@ -107,20 +106,28 @@ class Registry:
         return "\n".join(dict.fromkeys(advice)) or None
 
     def scopes_of(self, kind: str, name: str) -> tuple[str, ...] | None:
-        """By the kind and the name of a call. None if nothing here has that name."""
+        """Return the scopes that a call of this kind and name needs, or None if nothing here has that name."""
         if kind == "tool":
             return self.tools[name].scopes if name in self.tools else () if name in BUILTIN_NAMES else None
         tables = [self.prompts, self.resources] if kind == "completion" else [self.lists[f"{kind}s"]]
         return next((entry.scopes for table in tables for entry in table.values() if entry.name == name), None)
 
+    def scopes_for_uri(self, uri: str) -> tuple[str, ...]:
+        """Return the scopes of the resource that a read of this URI would reach."""
+        try:
+            found = self.resource_at(uri)
+        except OutOfTime:
+            return tuple(scope for resource in self.resources.values() for scope in resource.scopes)
+        return found[0].scopes if found else ()
+
     def origin_of(self, entry: ToolSpec) -> int:
-        """The index of its catalogue."""
+        """Return the index of the script that offers it."""
         return self._origins[entry.kind, entry.key]
 
     def resource_at(self, uri: str) -> tuple[ToolSpec, dict[str, str]] | None:
-        """The resource and its arguments. A fixed URI wins over a template, and an earlier template over a later.
+        """Return the resource at a URI, and its arguments. Raises OutOfTime.
 
-        Raises OutOfTime.
+        A fixed URI wins over a template, and an earlier template over a later one.
         """
         for entry in sorted(self.resources.values(), key=lambda entry: bool(entry.params)):
             if entry.uri and (arguments := entry.uri.match(uri)) is not None:
@@ -128,7 +135,7 @@ class Registry:
         return None
 
     def changed_since(self, old: "Registry") -> list[str]:
-        """The lists in which a client would see a difference."""
+        """Return the names of the lists in which a client would see a difference."""
         return [
             name
             for name, entries in self.lists.items()

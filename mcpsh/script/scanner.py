@@ -1,4 +1,7 @@
-"""Reads a bash file's comment blocks into descriptions and located tags. It does not judge them."""
+"""The quick scanner that a load uses: it finds a bash file's functions, comment blocks and tags, line by line.
+
+It does not judge the tags, and does not parse bash. The author's commands use the syntax tree in `syntax` for that.
+"""
 
 import re
 from functools import cached_property
@@ -7,38 +10,45 @@ from typing import NamedTuple
 
 from mcpsh.base import text
 from mcpsh.base.errors import Location
-from mcpsh.script.tags import FUNCTION_TAGS, KNOWN_TAGS, SERVER_TAGS, STRICT_TAGS, Tag, misspelt, our_name
+from mcpsh.script.tags import FUNCTION_TAGS, SERVER_TAGS, Tag, meant_by, our_name
 
 _TAG = re.compile(r"@(?P<name>[A-Za-z][\w-]*)(?:(?::?\s+|:?$)(?:=\s+)?|(?P<glued>[:=]\s*))(?P<text>.*)")
 _NOISE = re.compile(r"shellcheck\s+[\w-]+=.*|mcpsh\s+disable=.*|-\*-.*-\*-|([-=*#~_+─━═]\s*){3,}|[-=]{3,}.*[-=]{3,}")
 _DEFINITION = re.compile(r"\s*(?:function\s+([^\s(){};&|]+)|([^\s(){};&|=#$\"']+)\s*\(\s*\))")
-_HEREDOC = re.compile(
-    r"""\\. | '[^']*' | "(?:\\.|\$\([^()]*\)|(?!\$\()[^"\\])*"
+_HEREDOC = r"""(?x)
+      \\. | '[^']*' | "(?:\\.|\$\([^()]*\)|(?!\$\()[^"\\])*"
       | \(\(.*?\)\) | (?<!\S)\#.* | <<<    # where << starts none
-      | <<(?P<dash>-?) \s* \\? (?P<quote>['"]?) (?P<word>[A-Za-z_][\w.-]*) (?P=quote)""",
-    re.VERBOSE,
-)
-_GLOBAL = re.compile(r'(?:(?:export|readonly|declare)(?: -\w+)* +)?(\w+)=|: +"?\$\{(\w+):?=')
-_SOURCED = re.compile(r"(?<![^\s;&|({])(?:source|\.)\s[^;&|#]*?([\w.-]+\.(?:ba)?sh)\b")
+      | <<(?P<dash>-?) \s* \\? (?P<quote>['"]?) (?P<word>[A-Za-z_][\w.-]*) (?P=quote)"""
+_GLOBAL = r'(?:(?:export|readonly|declare)(?: -\w+)* +)?(\w+)=|: +"?\$\{(\w+):?='
+_SOURCED = r"(?<![^\s;&|({])(?:source|\.)\s[^;&|#]*?([\w.-]+\.(?:ba)?sh)\b"
 
 
 class Block(NamedTuple):
+    """A run of comment lines."""
+
     first: int  # line numbers
     last: int
     description: str
     tags: list[Tag]
+
+    @property
+    def is_commented_out(self) -> bool:
+        """Whether it holds the code of a function."""
+        return any(map(defined_on, self.description.split("\n")))
 
     def has_any(self, names: set[str]) -> bool:
         return any(tag.name in names for tag in self.tags)
 
 
 def defined_on(line: str) -> str | None:
-    """The name of the function whose definition starts on this line."""
+    """Return the name of the function whose definition starts on this line."""
     found = _DEFINITION.match(line)
     return found[1] or found[2] if found else None
 
 
 class SourceFile:
+    """One bash file, scanned."""
+
     def __init__(self, path: Path, content: str | None = None) -> None:
         self.path = path
         self.lines = (text.read_text(path, "the script") if content is None else content).split("\n")
@@ -50,68 +60,85 @@ class SourceFile:
 
     @cached_property
     def code(self) -> list[tuple[int, str]]:
-        """Each line that is not blank, a comment or inside a here-document, with its number."""
+        """The lines that are not blank, a comment or inside a here-document, with their numbers."""
         return [
             (number, line)
             for number, line in enumerate(self.lines, 1)
             if line.strip() and not line.lstrip().startswith("#") and number not in self.quoted
         ]
 
+    @cached_property
+    def comment_lines(self) -> list[tuple[int, str]]:
+        """The lines that may hold a comment, with their numbers."""
+        return [(number, line) for number, line in enumerate(self.lines, 1) if "#" in line]
+
+    @cached_property
+    def tag_lines(self) -> set[int]:
+        """The numbers of the lines that start a tag, also in what was taken for a here-document."""
+        return {tag.where.line for block in self._ending_at.values() for tag in block.tags}
+
+    def blocks_with(self, *names: str) -> list[Block]:
+        """Return the blocks that have one of these tags, also in what was taken for a here-document."""
+        return [block for block in self._ending_at.values() if block.has_any(set(names))]
+
     def plain_globals(self) -> set[str]:
-        """The variables that unindented lines outside functions assign."""
+        """Return the variables that unindented lines outside functions assign."""
         names, is_in_function = set(), False
         for _, line in self.code:
             if is_in_function:
                 is_in_function = not line.startswith(("}", ")"))
             elif not line[0].isspace() and defined_on(line):
                 is_in_function = not re.search(r"[;\s][})]\s*(?:#.*)?$", line)
-            elif found := _GLOBAL.match(line):
+            elif found := re.match(_GLOBAL, line):
                 names.add(found[1] or found[2])
         return names
 
     def sourced_names(self) -> set[str]:
-        """The last part of each path that a `source` command spells out, whether or not it has run."""
-        return {name for _, line in self.code if "sh" in line for name in _SOURCED.findall(line)}
+        """Return the last part of each path that a `source` command spells out, whether or not it has run."""
+        return {
+            name for _, line in self.code if ".sh" in line or ".bash" in line for name in re.findall(_SOURCED, line)
+        }
 
     def definition_line(self, function: str, hint: int) -> int:
-        """Bash's line may be that of the brace, or of a nested function. 0 if eval made the function."""
+        """Return the line that starts a function, or 0 if eval made it. Bash's `hint` may be a later line."""
         for number in range(min(hint, len(self.lines)), 0, -1):
             if function in self.lines[number - 1] and defined_on(self.lines[number - 1]) == function:
                 return number
         return 0
 
     def block_above(self, line: int) -> Block | None:
-        """Blank lines may come between only if the block has tags."""
+        """Return the comments of the function on a line. Blank lines may come between only if they have tags."""
         above = line - 1
         while above > 0 and not self.lines[above - 1].strip():
             above -= 1
         block = self._ending_at.get(above)
         if block and not block.tags and not block.description:  # only a shellcheck line or a ruler
             return self.block_above(block.first)
-        return block if block and (above == line - 1 or block.has_any(KNOWN_TAGS)) else self._near_miss(block)
+        return block if block and (above == line - 1 or any(meant_by(tag.name) for tag in block.tags)) else None
 
     def is_above_a_function(self, block: Block) -> bool:
         below = range(block.last + 1, len(self.lines) + 1)
         line = next((number for number in below if self.lines[number - 1].strip()[:1] not in ("", "#")), None)
         return bool(line and defined_on(self.lines[line - 1]) and self.block_above(line) is block)
 
-    @staticmethod
-    def _near_miss(block: Block | None) -> Block | None:
-        return block if block and any(misspelt(tag) for tag in block.tags) else None
-
     def is_header(self, block: Block) -> bool:
         return any(block.first == header.first for header in self.header_blocks)
 
     @cached_property
     def header_blocks(self) -> list[Block]:
-        """The first block, and later ones before any function that belong to none, as after a licence."""
+        """The header: the first block, and later ones before any function that belong to none, as after a licence."""
         first_function = next((number for number, line in self.code if defined_on(line)), len(self.lines) + 1)
         blocks = [block for block in self.blocks if block.last < first_function and (block.tags or block.description)]
         its_own = self.block_above(first_function) if first_function <= len(self.lines) else None
 
         def is_header(block: Block, is_first: bool) -> bool:
-            if block.has_any(FUNCTION_TAGS & STRICT_TAGS) or block.last == first_function - 1:
+            if block.last == first_function - 1:
                 return False
+            if block.has_any(FUNCTION_TAGS):
+                # Above no function, such a tag is wrong, and reading it as the header's reports that. But other
+                # tools describe a script's own arguments with @param.
+                is_prose = block.has_any({"param", "returns"}) or block.is_commented_out
+                return is_first and block is not its_own and not is_prose
             if block.has_any(SERVER_TAGS | {"website"}):
                 return True
             # A title is a function's, unless it is at the top and stands above none.
@@ -125,7 +152,7 @@ class SourceFile:
         inside: set[int] = set()
         for number, line in enumerate(self.lines, 1):
             if "<<" in line and number not in inside:
-                for dash, _, word in filter(any, _HEREDOC.findall(line)):
+                for dash, _, word in filter(any, re.findall(_HEREDOC, line)):
                     rest = range(number, len(self.lines))
                     ends = (n for n in rest if (self.lines[n].lstrip("\t") if dash else self.lines[n]) == word)
                     inside.update(range(number + 1, next(ends, number - 1) + 2))
@@ -168,7 +195,7 @@ class SourceFile:
 
 
 def _is_open_json(tag: Tag) -> bool:
-    """Inline JSON runs to its closing brace, however that is indented."""
+    """Return whether a tag has inline JSON that is not closed yet. It runs on however it is indented."""
     if not tag.name.endswith("-schema"):
         return False
     bare = re.sub(r'"(?:\\.|[^"\\])*"', "", tag.text)

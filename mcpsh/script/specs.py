@@ -1,7 +1,4 @@
-"""Resource URIs, and the part of RFC 6570 that can be matched one way only: {name} and {+name}.
-
-The catalogue: everything that a loaded script offers. Nothing changes it after the load.
-"""
+"""What a script offers: a `ToolSpec` for each served function, in a `ScriptSpec`. Neither changes after the load."""
 
 import re
 import time
@@ -17,79 +14,24 @@ from mcpsh.schema.params import Param
 from mcpsh.schema.patterns import OutOfTime
 from mcpsh.schema.validation import Schema
 
-_VARIABLE = re.compile(r"\{(\+?)([A-Za-z_][A-Za-z0-9_]*)\}")
+_VARIABLE = r"\{(\+?)([A-Za-z_][A-Za-z0-9_]*)\}"
 _STOPS = {"": "/?#", "+": "\n"}  # what each kind of variable cannot hold
 _CPU_SECONDS = 0.02
-
-
-class UriTemplate:
-    def __init__(self, text: str) -> None:
-        if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:", text):
-            raise ParseError(f"{text!r} is not a URI", "Start it with a scheme, as in notes://index.")
-        if re.search("[{}]", _VARIABLE.sub("", text)):
-            raise ParseError(
-                f"{text} has an expression that cannot be matched", "Use {name}, or {+name} to allow slashes."
-            )
-        self.text = text
-        self.variables = [name for _, name in _VARIABLE.findall(text)]
-        if len(set(self.variables)) < len(self.variables):
-            raise ParseError(f"{text} uses a variable twice", "Give each its own name.")
-        parts = _VARIABLE.split(text)
-        self._prefix, *self._literals = parts[::3]  # a literal follows each variable
-        self._stops = [_STOPS[plus] for plus in parts[1::3]]
-
-    def match(self, uri: str) -> dict[str, str] | None:
-        """Earlier variables take as much as they can. Raises OutOfTime.
-
-        Each variable's end starts as far right as it could be, and only moves left, so nothing is tried twice.
-        """
-        if not self.variables:
-            return {} if uri == self.text else None
-        if not (uri.startswith(self._prefix) and uri.endswith(self._literals[-1])):
-            return None
-        ends = [len(uri) - len(self._literals[-1])] * len(self.variables)
-        deadline = time.thread_time() + _CPU_SECONDS
-        while spans := self._spans(uri, ends):
-            ends = [_first_of(stops, uri, *span) for stops, span in zip(self._stops, spans, strict=True)]
-            if ends == [end for _, end in spans]:
-                return {name: unquote(uri[slice(*span)]) for name, span in zip(self.variables, spans, strict=True)}
-            if ends[-1] != spans[-1][1]:
-                break
-            if time.thread_time() > deadline:
-                raise OutOfTime(self.text, uri)
-        return None
-
-    def _spans(self, uri: str, latest_ends: list[int]) -> list[tuple[int, int]]:
-        """Where the variables stand when each literal is as far right as is allowed, or nothing if they do not fit."""
-        spans = []
-        end = latest_ends[-1]
-        for literal, latest in zip(reversed(self._literals[:-1]), reversed(latest_ends[:-1]), strict=True):
-            found = uri.rfind(literal, 0, min(latest + len(literal), end - 1)) if end > 0 else -1
-            spans.append((found + len(literal), end))
-            end = found
-        return [(len(self._prefix), end), *reversed(spans)] if end > len(self._prefix) else []
-
-
-def _first_of(characters: str, uri: str, start: int, end: int) -> int:
-    for character in characters:
-        if (found := uri.find(character, start, end)) >= 0:
-            end = found
-    return end
-
-
 ANY_OBJECT: Json = {"type": "object", "properties": {}}
 KINDS = ("tool", "prompt", "resource")
 LISTS = ("tools", "prompts", "resources")
 
 
 class RequiredProgram(NamedTuple):
-    """One that `@requires` names."""
+    """A program that `@requires` names."""
 
     name: str
     where: Location
 
 
 class Env(NamedTuple):
+    """A setting that `@env` declares."""
+
     name: str
     required: bool
     default: str | None
@@ -127,7 +69,7 @@ class ToolSpec(NamedTuple):
     completers: Mapping[str, str] = {}  # a function for each parameter that has one
     scopes: tuple[str, ...] = ()  # a caller needs them all, and they include its headers'
     completer_scopes: Mapping[str, tuple[str, ...]] = {}  # by parameter, with its own
-    uri: UriTemplate | None = None
+    uri: "UriTemplate | None" = None
     mime_type: str | None = None
     ok_statuses: tuple[int, ...] = (0,)
     reports_lines: bool = False  # as progress
@@ -139,13 +81,13 @@ class ToolSpec(NamedTuple):
 
     @property
     def key(self) -> str:
-        """What a client asks for it by."""
+        """The name or the URI by which a client asks for it."""
         return self.uri.text if self.uri else self.name
 
     def schema_warnings(self) -> list[Diagnostic]:
-        """For the parts of its schemas that clients are not shown."""
-        mistakes = self.input.withheld_patterns() + ([] if self.params else self.input.ignored_headers())
-        return [each.at(self.where) for each in mistakes + (self.output.withheld_patterns() if self.output else [])]
+        """Return a warning for each part of its schemas that clients are not shown."""
+        errors = self.input.withheld_patterns() + ([] if self.params else self.input.ignored_headers())
+        return [each.at(self.where) for each in errors + (self.output.withheld_patterns() if self.output else [])]
 
     @property
     def is_read_only(self) -> bool:
@@ -172,6 +114,8 @@ class Header(NamedTuple):
 
 
 class ScriptSpec(NamedTuple):
+    """Everything that one script offers."""
+
     header: Header
     tools: Mapping[str, ToolSpec]
     prompts: Mapping[str, ToolSpec]
@@ -180,7 +124,7 @@ class ScriptSpec(NamedTuple):
     defaults: Limits = Limits()
     ttl_ms: int = 60_000
     cache_scope: str = "private"
-    errors: tuple[Diagnostic, ...] = ()  # wrong tags: with any, the catalogue is fit only for `check`
+    errors: tuple[Diagnostic, ...] = ()  # wrong tags: with any, the spec is fit only for `check`
     left_out: tuple[Diagnostic, ...] = ()  # the entries of a legacy list that cannot be served
     warnings: tuple[Diagnostic, ...] = ()
     is_legacy: bool = False
@@ -192,28 +136,86 @@ class ScriptSpec(NamedTuple):
 
     @property
     def env(self) -> list[Env]:
-        return list(dict.fromkeys([*self.header.env, *(env for entry in self.entries for env in entry.env)]))
+        return list(dict.fromkeys([*self.header.env, *(env for tool in self.entries for env in tool.env)]))
 
     @property
     def requires(self) -> list[str]:
-        return [program.name for entry in self.entries for program in self.requires_of(entry)]
+        return [program.name for tool in self.entries for program in self.requires_of(tool)]
 
     def of_kind(self, kind: str) -> Mapping[str, ToolSpec]:
         return {"tool": self.tools, "prompt": self.prompts, "resource": self.resources}[kind]
 
     def without_names_of(self, other: "ScriptSpec") -> "ScriptSpec":
         def rest(kind: str) -> dict[str, ToolSpec]:
-            return {key: entry for key, entry in self.of_kind(kind).items() if key not in other.of_kind(kind)}
+            return {key: tool for key, tool in self.of_kind(kind).items() if key not in other.of_kind(kind)}
 
         return self._replace(tools=rest("tool"), prompts=rest("prompt"), resources=rest("resource"))
 
-    def tagged_limits(self, entry: ToolSpec) -> StatedLimits:
-        """For each limit the nearest tag counts: the function's, its file's header's, then the script's."""
-        places = zip(entry.limits, entry.file_limits, self.header.limits, strict=True)
+    def tagged_limits(self, tool: ToolSpec) -> StatedLimits:
+        """Return the limits that tags state. The function's count first, then its file's, then the script's."""
+        places = zip(tool.limits, tool.file_limits, self.header.limits, strict=True)
         return StatedLimits._make(own or of_file or of_script for own, of_file, of_script in places)
 
-    def env_of(self, entry: ToolSpec) -> tuple[Env, ...]:
-        return self.header.env + entry.env
+    def env_of(self, tool: ToolSpec) -> tuple[Env, ...]:
+        return self.header.env + tool.env
 
-    def requires_of(self, entry: ToolSpec) -> tuple[RequiredProgram, ...]:
-        return self.header.requires + entry.requires
+    def requires_of(self, tool: ToolSpec) -> tuple[RequiredProgram, ...]:
+        return self.header.requires + tool.requires
+
+
+class UriTemplate:
+    """A resource's URI, with the part of RFC 6570 that can be matched in one way only: {name} and {+name}."""
+
+    def __init__(self, text: str) -> None:
+        if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:", text):
+            raise ParseError(f"{text!r} is not a URI", "Start it with a scheme, as in notes://index.")
+        if re.search("[{}]", re.sub(_VARIABLE, "", text)):
+            raise ParseError(
+                f"{text} has an expression that cannot be matched", "Use {name}, or {+name} to allow slashes."
+            )
+        self.text = text
+        self.variables = [name for _, name in re.findall(_VARIABLE, text)]
+        if len(set(self.variables)) < len(self.variables):
+            raise ParseError(f"{text} uses a variable twice", "Give each its own name.")
+        parts = re.split(_VARIABLE, text)
+        self._prefix, *self._literals = parts[::3]  # a literal follows each variable
+        self._stops = [_STOPS[plus] for plus in parts[1::3]]
+
+    def match(self, uri: str) -> dict[str, str] | None:
+        """Return the variables of a URI, or None if it does not match. Earlier ones take as much as they can.
+
+        Each variable's end starts as far right as it could be, and only moves left, so nothing is tried twice.
+        Raises OutOfTime.
+        """
+        if not self.variables:
+            return {} if uri == self.text else None
+        if not (uri.startswith(self._prefix) and uri.endswith(self._literals[-1])):
+            return None
+        ends = [len(uri) - len(self._literals[-1])] * len(self.variables)
+        deadline = time.thread_time() + _CPU_SECONDS
+        while spans := self._spans(uri, ends):
+            ends = [_first_of(stops, uri, *span) for stops, span in zip(self._stops, spans, strict=True)]
+            if ends == [end for _, end in spans]:
+                return {name: unquote(uri[slice(*span)]) for name, span in zip(self.variables, spans, strict=True)}
+            if ends[-1] != spans[-1][1]:
+                break
+            if time.thread_time() > deadline:
+                raise OutOfTime(self.text, uri)
+        return None
+
+    def _spans(self, uri: str, latest_ends: list[int]) -> list[tuple[int, int]]:
+        """Return the variables' spans with each literal as far right as is allowed, or [] if they do not fit."""
+        spans = []
+        end = latest_ends[-1]
+        for literal, latest in zip(reversed(self._literals[:-1]), reversed(latest_ends[:-1]), strict=True):
+            found = uri.rfind(literal, 0, min(latest + len(literal), end - 1)) if end > 0 else -1
+            spans.append((found + len(literal), end))
+            end = found
+        return [(len(self._prefix), end), *reversed(spans)] if end > len(self._prefix) else []
+
+
+def _first_of(characters: str, uri: str, start: int, end: int) -> int:
+    for character in characters:
+        if (found := uri.find(character, start, end)) >= 0:
+            end = found
+    return end

@@ -1,10 +1,7 @@
-"""A tag as it was written, and the unfinished entry or header that its handler fills in.
+"""The tags: what each one may say, and where.
 
-An icon as clients take it: an https URL, or an image in a data URI (MCP basic, "icons").
-
-What each tag of the table in `tags` does to a draft. A handler raises Mistake if its tag is wrong.
-
-The table of tags. A new tag is a row here, and its handler in `tag_handlers`.
+A new tag is a row in `TAGS` and a handler. The handler fills in the `Draft` of a function or of the header, and
+raises ParseError if the tag is wrong.
 """
 
 import base64
@@ -12,6 +9,7 @@ import enum
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,9 +27,21 @@ from mcpsh.script.specs import ANY_OBJECT, Env, RequiredProgram, ToolSpec, UriTe
 from mcpsh.wire import content
 
 _NO_SCHEMA = Schema(ANY_OBJECT)
+_MAX_ICON_BYTES = 128 * 1024  # it travels in every list
+ANNOTATIONS = {
+    "readonly": {"readOnlyHint": True, "idempotentHint": True},
+    "idempotent": {"idempotentHint": True},
+    "destructive": {"destructiveHint": True},
+    "additive": {"destructiveHint": False},
+    "closed-world": {"openWorldHint": False},
+}
+_SECRET = r"(?i)[(\[]?secret(?:=(?:true|yes|1))?[)\]]?[:,.]?(?:\s+|$)"
+_VERSION = r"(?<!\S)(?:[<>=]|v?\d+(?:\.\w+)*\+?(?!\S))"
 
 
 class Tag(NamedTuple):
+    """One tag as it was written."""
+
     name: str  # in its one right spelling, if it is ours
     text: str  # continuation lines follow newlines
     where: Location
@@ -42,17 +52,18 @@ class Tag(NamedTuple):
 
     @property
     def before_remark(self) -> str:
-        """A remark starts with # or (."""
+        """Its text up to any remark, which starts with # or (."""
         return re.split(r"(?:^|\s)[#(]", self.text)[0]
 
 
-class Taken(NamedTuple):
+class TakenNames(NamedTuple):
     """The names that the loaded script already uses."""
 
     variables: Collection[str] = ()
     functions: Collection[str] = ()
 
     def check(self, param: Param, settings: Collection[str]) -> Param:
+        """Return a parameter if its name is free and its root is declared, or raise ParseError."""
         params.check_variable_name(param.name)
         if param.name in settings or param.name in self.variables:
             owner = "an @env setting" if param.name in settings else "a global variable of the script"
@@ -65,11 +76,11 @@ class Taken(NamedTuple):
 
 
 class Draft:
-    """A header is drafted as an entry with no function, since many tags may stand in either."""
+    """An unfinished ToolSpec. A header is drafted as one with no function, since many tags may stand in either."""
 
-    def __init__(self, entry: ToolSpec, taken: Taken, settings: Collection[str] = ()) -> None:
-        self.entry = entry
-        self.file = entry.where.file
+    def __init__(self, tool: ToolSpec, taken: TakenNames, settings: Collection[str] = ()) -> None:
+        self.tool = tool
+        self.file = tool.where.file
         self.taken = taken
         self.settings = set(settings)  # the names of the @env settings that apply, its headers' too
         self.params: dict[str, Param] = {}
@@ -80,22 +91,22 @@ class Draft:
 
     @classmethod
     def of_header(cls, file: Path) -> "Draft":
-        return cls(ToolSpec("", "", Location(file), "", _NO_SCHEMA), Taken())
+        return cls(ToolSpec("", "", Location(file), "", _NO_SCHEMA), TakenNames())
 
     def set(self, **fields: Any) -> None:
-        self.entry = self.entry._replace(**fields)
+        self.tool = self.tool._replace(**fields)
 
     def limit(self, **limits: Any) -> None:
-        self.set(limits=self.entry.limits._replace(**limits))
+        self.set(limits=self.tool.limits._replace(**limits))
 
     def claim(self, tag: Tag, subject: str = "") -> None:
-        """Raises Mistake if a tag of this name has spoken of `subject` before."""
+        """Raise ParseError if an earlier tag of this name has spoken of `subject`."""
         claim = f"@{tag.name} {subject}".rstrip()
         if self._claims.setdefault(claim, tag.where) != tag.where:
             raise ParseError(f"{claim} is already given at {self._claims[claim]}", "Keep one.")
 
 
-_MAX_ICON_BYTES = 128 * 1024  # it travels in every list
+Handler = Callable[[Draft, Tag], None]
 
 
 def _icon_from_url(url: str) -> Json:
@@ -110,6 +121,7 @@ def _read_enough(file: Path) -> bytes:
 
 
 def _icon_from_file(file: Path) -> Json:
+    """Return an image as a data URI (MCP basic, "icons")."""
     try:
         data = (text.READER.get() or _read_enough)(file)
     except (OSError, ValueError):
@@ -122,20 +134,8 @@ def _icon_from_file(file: Path) -> Json:
     return {"src": f"data:{kind};base64,{base64.b64encode(data).decode()}", "mimeType": kind}
 
 
-Handler = Callable[[Draft, Tag], None]
-
-ANNOTATIONS = {
-    "readonly": {"readOnlyHint": True, "idempotentHint": True},
-    "idempotent": {"idempotentHint": True},
-    "destructive": {"destructiveHint": True},
-    "additive": {"destructiveHint": False},
-    "closed-world": {"openWorldHint": False},
-}
-_SECRET = re.compile(r"[(\[]?secret(?:=(?:true|yes|1))?[)\]]?[:,.]?(?:\s+|$)", re.IGNORECASE)
-
-
 def _marker_tag(draft: Draft, tag: Tag) -> None:
-    """For the tags that decide whether, and as what, a function is drafted at all."""
+    """Do nothing. These tags are read earlier, to decide how the script is run and what a function is."""
 
 
 def _server_tag(draft: Draft, tag: Tag) -> None:
@@ -167,7 +167,7 @@ def _icon_tag(draft: Draft, tag: Tag) -> None:
     else:
         draft.files.append(tag.where.file.parent / source)
         found = _icon_from_file(draft.files[-1])
-    draft.set(icons=(*draft.entry.icons, found))
+    draft.set(icons=(*draft.tool.icons, found))
 
 
 def _ok_status_tag(draft: Draft, tag: Tag) -> None:
@@ -175,7 +175,7 @@ def _ok_status_tag(draft: Draft, tag: Tag) -> None:
     statuses = [int(word) for word in words if re.fullmatch("[0-9]{1,3}", word) and int(word) < 256]
     if not statuses or len(statuses) < len(words):
         raise ParseError(f"{tag.line!r} is not a list of exit statuses", "Write @ok-status 1, or 1 2.")
-    draft.set(ok_statuses=(*draft.entry.ok_statuses, *statuses))
+    draft.set(ok_statuses=(*draft.tool.ok_statuses, *statuses))
 
 
 def _progress_tag(draft: Draft, tag: Tag) -> None:
@@ -188,7 +188,7 @@ def _background_tag(draft: Draft, tag: Tag) -> None:
     mode = tag.before_remark.strip().lower()
     if mode not in ("", "required"):
         raise ParseError(f"{tag.line!r} is not a mode of @background", "Write @background, or @background required.")
-    if draft.entry.kind != "tool":
+    if draft.tool.kind != "tool":
         raise ParseError("only a tool can run as a job", "Remove @background.")
     draft.set(background=mode or "optional")
 
@@ -201,13 +201,13 @@ def _ask_tag(draft: Draft, tag: Tag) -> None:
         raise ParseError(f"{tag.line!r} is not a question", fix)
     draft.taken.check(params.for_a_form(name, kind, keys), draft.settings)
     draft.claim(tag, name)
-    draft.set(asks=(*draft.entry.asks, (name, message, kind, *map("=".join, keys.items()))))
+    draft.set(asks=(*draft.tool.asks, (name, message, kind, *map("=".join, keys.items()))))
 
 
 def _annotation_tag(draft: Draft, tag: Tag) -> None:
     if re.fullmatch("false|no|off|0", tag.text, re.IGNORECASE):
         raise ParseError(f"@{tag.name} takes no value", "Remove the tag where it does not hold.")
-    draft.set(annotations={**draft.entry.annotations, **ANNOTATIONS[tag.name]})
+    draft.set(annotations={**draft.tool.annotations, **ANNOTATIONS[tag.name]})
 
 
 def _limit_tag(field: str, parse: Callable[[str], object]) -> Handler:
@@ -236,7 +236,13 @@ def _requires_tag(draft: Draft, tag: Tag) -> None:
     names = tag.before_remark.replace(",", " ").split()
     if not names:
         raise ParseError("@requires names no program", "Write @requires COMMAND…")
-    draft.set(requires=(*draft.entry.requires, *(RequiredProgram(name, tag.where) for name in names)))
+    if re.search(_VERSION, " ".join(names)):
+        raise ParseError("@requires cannot check a version", "Name only the programs. A remark may follow # or (.")
+    draft.set(requires=(*draft.tool.requires, *(RequiredProgram(name, tag.where) for name in names)))
+
+
+def _scope_tag(draft: Draft, tag: Tag) -> None:
+    draft.set(scopes=(*draft.tool.scopes, *kinds.parse_scopes(tag.before_remark)))
 
 
 def _env_tag(draft: Draft, tag: Tag) -> None:
@@ -245,9 +251,9 @@ def _env_tag(draft: Draft, tag: Tag) -> None:
     if not params.IDENTIFIER.fullmatch(bare) or bare.startswith("MCPSH_"):
         fix = "Write @env NAME [default=VALUE] [secret] TEXT. MCPSH_ names are the host's own."
         raise ParseError(f"{name!r} cannot be the name of a setting", fix)
-    before = _SECRET.match(rest)
+    before = re.match(_SECRET, rest)
     keys, rest = params.split_keys(rest[before.end() :] if before else rest, ["default"])
-    after = _SECRET.match(rest)
+    after = re.match(_SECRET, rest)
     word = rest.partition(" ")[0].rstrip(",.:;")
     if not after and word.islower() and word != "secrets" and text.nearest(word, ["secret"], 0.8):
         raise ParseError(f"{word!r} does not mark a secret", "Write secret, or start the text with a capital letter.")
@@ -258,7 +264,7 @@ def _env_tag(draft: Draft, tag: Tag) -> None:
     draft.claim(tag, bare)
     draft.settings.add(bare)
     setting = Env(bare, required, default, bool(before or after), rest[after.end() :] if after else rest, tag.where)
-    draft.set(env=(*draft.entry.env, setting))
+    draft.set(env=(*draft.tool.env, setting))
 
 
 def _param_tag(draft: Draft, tag: Tag) -> None:
@@ -305,7 +311,7 @@ def _given_schema(draft: Draft, tag: Tag, must_be_object: bool) -> Schema:
 
 
 def _resource_tag(draft: Draft, tag: Tag) -> None:
-    """A variable of the template is a string, unless a `@param` says more."""
+    """Set the URI. A variable of its template is a string, unless a `@param` says more."""
     written, mime_type = [*tag.text.split(), "", ""][:2]
     if mime_type and "/" not in mime_type:
         raise ParseError(
@@ -331,7 +337,7 @@ def _confirm_tag(draft: Draft, tag: Tag) -> None:
     for name in re.findall(r"\$(\w+)", tag.line):
         if name in draft.params:
             raise ParseError(f"@confirm would show ${name} as it is written", f"Write {{{name}}}.")
-    draft.set(confirm=tag.line or f"Run {draft.entry.name}?")
+    draft.set(confirm=tag.line or f"Run {draft.tool.name}?")
 
 
 def _complete_tag(draft: Draft, tag: Tag) -> None:
@@ -341,7 +347,7 @@ def _complete_tag(draft: Draft, tag: Tag) -> None:
     if function not in draft.taken.functions:
         raise ParseError(f"there is no function {function!r}", "Write @complete PARAM FUNCTION, and define it.")
     draft.claim(tag, name)
-    draft.set(completers={**draft.entry.completers, name: function})
+    draft.set(completers={**draft.tool.completers, name: function})
 
 
 class Place(enum.Enum):
@@ -352,13 +358,13 @@ class Place(enum.Enum):
 
 
 class TagRule(NamedTuple):
+    """Where a tag may stand, and what reads it."""
+
     place: Place
     handler: Handler
     repeats: bool = False  # its handler then says what counts as twice
     has_prose: bool = False  # its text may mention other tags
-    is_guard: bool = False  # if it is lost, a function runs that should not
     contradicts: tuple[str, ...] = ()
-    only_warns: bool = False  # a script that is older than the tag may hold the word, and must still load
 
 
 _ANYWHERE, _HEADER, _EITHER, _FUNCTION = Place
@@ -367,10 +373,10 @@ _ANYWHERE, _HEADER, _EITHER, _FUNCTION = Place
 TAGS = {
     "server": TagRule(_ANYWHERE, _server_tag),
     "instructions": TagRule(_ANYWHERE, _instructions_tag, has_prose=True),
-    "website": TagRule(_HEADER, _website_tag, only_warns=True),
-    "sandbox": TagRule(_HEADER, _marker_tag, repeats=True),  # `sandbox_tag` reads it, before the load
-    "scope": TagRule(_EITHER, _marker_tag, repeats=True),  # `scopes` reads it, as no fault in it may be only a warning
-    "icon": TagRule(_EITHER, _icon_tag, repeats=True, only_warns=True),
+    "website": TagRule(_HEADER, _website_tag),
+    "sandbox": TagRule(_HEADER, _marker_tag, repeats=True),  # guards.py reads it, before the load
+    "scope": TagRule(_EITHER, _scope_tag, repeats=True),
+    "icon": TagRule(_EITHER, _icon_tag, repeats=True),
     "title": TagRule(_EITHER, _title_tag, has_prose=True),
     "env": TagRule(_EITHER, _env_tag, repeats=True, has_prose=True),
     "requires": TagRule(_EITHER, _requires_tag, repeats=True),
@@ -389,23 +395,21 @@ TAGS = {
     "destructive": TagRule(_FUNCTION, _annotation_tag, contradicts=("readonly", "additive")),
     "additive": TagRule(_FUNCTION, _annotation_tag),
     "closed-world": TagRule(_FUNCTION, _annotation_tag),
-    "private": TagRule(_FUNCTION, _marker_tag, is_guard=True),
-    "confirm": TagRule(_FUNCTION, _confirm_tag, has_prose=True, is_guard=True),
+    "private": TagRule(_FUNCTION, _marker_tag),
+    "confirm": TagRule(_FUNCTION, _confirm_tag, has_prose=True),
     "complete": TagRule(_FUNCTION, _complete_tag, repeats=True),
-    "ask": TagRule(_FUNCTION, _ask_tag, repeats=True, has_prose=True, only_warns=True),
-    "background": TagRule(_FUNCTION, _background_tag, only_warns=True),
-    "ok-status": TagRule(_FUNCTION, _ok_status_tag, repeats=True, only_warns=True),
-    "progress": TagRule(_FUNCTION, _progress_tag, only_warns=True),
+    "ask": TagRule(_FUNCTION, _ask_tag, repeats=True, has_prose=True),
+    "background": TagRule(_FUNCTION, _background_tag),
+    "ok-status": TagRule(_FUNCTION, _ok_status_tag, repeats=True),
+    "progress": TagRule(_FUNCTION, _progress_tag),
 }
 KNOWN_TAGS = set(TAGS)
-STRICT_TAGS = {name for name, row in TAGS.items() if not row.only_warns}
 SERVER_TAGS = {name for name, row in TAGS.items() if row.place is Place.ANYWHERE}
 FUNCTION_TAGS = {name for name, row in TAGS.items() if row.place is Place.FUNCTION}
-GUARD_TAGS = {name for name, row in TAGS.items() if row.is_guard}
 
 _RANKS = {name: rank for rank, name in enumerate(TAGS)}
 _BY_LETTERS = {name.replace("-", ""): name for name in TAGS}
-# Tags of shdoc, argc, Doxygen and the like that resemble ours.
+# These are tags of shdoc, argc, Doxygen and the like that resemble ours.
 _FOREIGN_TAGS = {"return", "retval", "stdout", "stdin", "see", "set", "section", "version", "since", "source"}
 _OTHER_NAMES = {
     "parameter": "param",
@@ -416,46 +420,35 @@ _OTHER_NAMES = {
 }
 
 
-def apply(tags: Iterable[Tag], draft: Draft, errors: list[Diagnostic], warnings: list[Diagnostic]) -> None:
-    """A wrong tag becomes a problem, and reading goes on."""
+def apply(tags: Iterable[Tag], draft: Draft, errors: list[Diagnostic]) -> None:
+    """Fill in a draft from its tags, and add each wrong one to `errors`. Other tools' tags are left alone."""
     ordered = sorted(tags, key=lambda tag: _RANKS.get(tag.name, -1))
     names = {tag.name for tag in ordered}
     for tag in ordered:
-        meant = tag.name if tag.name in TAGS else misspelt(tag) or misspelt(tag, KNOWN_TAGS)
-        diagnostics = errors if meant in STRICT_TAGS else warnings
         try:
-            if meant == tag.name:
+            if tag.name in TAGS:
                 _apply_one(tag, TAGS[tag.name], names, draft)
-            elif meant:
+            elif meant := meant_by(tag.name):
                 raise ParseError(f"@{tag.name} is not a tag", f"Write @{meant}.")
-        except ParseError as parse_error:
-            diagnostics.append(parse_error.at(tag.where))
+        except ParseError as error:
+            errors.append(error.at(tag.where))
         except ScriptError as error:
-            diagnostics += error.diagnostics
+            errors += error.diagnostics
 
 
-def _apply_one(tag: Tag, row: TagRule, names: set[str], draft: Draft) -> None:
-    if row.place is (Place.HEADER if draft.entry.function else Place.FUNCTION):
-        place = "in the header" if draft.entry.function else "directly above a function"
+def _apply_one(tag: Tag, rule: TagRule, names: set[str], draft: Draft) -> None:
+    if rule.place is (Place.HEADER if draft.tool.function else Place.FUNCTION):
+        place = "in the header" if draft.tool.function else "directly above a function"
         raise ParseError(f"@{tag.name} does nothing here", f"Put it {place}.")
-    if not row.repeats:
+    if not rule.repeats:
         draft.claim(tag)
-    # Words after a tag are a remark, but not another tag: its author believes that it does something.
-    if other := tag_within(tag.text, GUARD_TAGS if row.has_prose else KNOWN_TAGS if row.only_warns else STRICT_TAGS):
-        raise mid_line(other)
-    for other in names.intersection(row.contradicts):
+    if "@" in tag.text and not rule.has_prose:
+        # Words after a tag are a remark, but not another tag: its author believes that it does something.
+        for other in filter(None, map(our_name, re.findall(r"(?<![^\s,;.])@([\w-]++)(?!/)", tag.text))):
+            raise mid_line(other)
+    for other in names.intersection(rule.contradicts):
         raise ParseError(f"@{tag.name} contradicts @{other}", "Keep one.")
-    row.handler(draft, tag)
-
-
-def our_name(written: str) -> str | None:
-    return _BY_LETTERS.get(re.sub("[-_]", "", written.lower()))
-
-
-def tag_within(words: str, names: Collection[str]) -> str | None:
-    """One of these tags that stands in the middle of a line, where it would count as prose."""
-    found = map(our_name, re.findall(r"(?<![^\s,;.])@([\w-]++)(?!/)", words)) if "@" in words else ()
-    return next((name for name in found if name in names), None)
+    rule.handler(draft, tag)
 
 
 def mid_line(name: str) -> ParseError:
@@ -464,9 +457,16 @@ def mid_line(name: str) -> ParseError:
     )
 
 
-def misspelt(tag: Tag, names: Collection[str] = STRICT_TAGS) -> str | None:
-    """The one of these tags that `tag` is a near miss for."""
-    if tag.name in TAGS or tag.name in _FOREIGN_TAGS:
+def our_name(written: str) -> str | None:
+    """Return the tag that a word names, in any case and with or without hyphens."""
+    return _BY_LETTERS.get(written.lower().replace("-", "").replace("_", ""))
+
+
+@lru_cache(1024)
+def meant_by(written: str) -> str | None:
+    """Return the tag that a word names, or that it is a near miss for."""
+    word = written.lower()
+    if word in _FOREIGN_TAGS:
         return None
-    same_letters = (name for name in names if sorted(name) == sorted(tag.name))
-    return _OTHER_NAMES.get(tag.name) or next(same_letters, None) or text.nearest(tag.name, names, 0.79)
+    same_letters = (name for name in TAGS if sorted(name) == sorted(word))
+    return our_name(word) or _OTHER_NAMES.get(word) or next(same_letters, None) or text.nearest(word, TAGS, 0.79)

@@ -88,7 +88,9 @@ async def complete(ctx: RequestContext) -> Json:
         outcome = await call_tool(ctx, tool, given, completing=name)
         choices = outcome.text.splitlines() if isinstance(outcome, Success) else []
     else:
-        choices = [as_word(choice) for each in tool.params if each.name == name for choice in each.schema.get("enum", ())]
+        choices = [
+            as_word(choice) for each in tool.params if each.name == name for choice in each.schema.get("enum", ())
+        ]
     values = [choice for choice in dict.fromkeys(choices) if choice and choice.lower().startswith(typed.lower())]
     has_more = len(values) > _MOST_COMPLETIONS
     return {"completion": {"values": values[:_MOST_COMPLETIONS], "total": len(values), "hasMore": has_more}}
@@ -140,7 +142,9 @@ async def _call_builtin(ctx: RequestContext, tool: ToolSpec, arguments: Json) ->
         server = ctx.server
         audit(ctx)
         elsewhere = server.jobs.find_output if server.shares_output or server.registry.background else None
-        return await read_tool.read(server.spool, elsewhere, ctx.caller, Budget.of(server.settings.max_output), arguments)
+        return await read_tool.read(
+            server.spool, elsewhere, ctx.caller, Budget.of(server.settings.max_output), arguments
+        )
 
     return await recorded(ctx, "tool", tool.name, arguments, read())
 

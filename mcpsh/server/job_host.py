@@ -1,4 +1,4 @@
-"""A server with no client, which runs jobs: the runner of one job, or a worker."""
+"""The runner of one job on SQLite: a server with no client, which waits for the job's turn and runs it."""
 
 import logging
 import signal
@@ -16,25 +16,25 @@ from mcpsh.jobs.runners import Runners, WorkerConfig
 from mcpsh.server.server import Server
 
 
-async def run_one(id: str, orders: WorkerConfig) -> None:
-    server, settings = Server(orders.config), orders.config.settings
+async def run_one(id: str, worker: WorkerConfig) -> None:
+    server, settings = Server(worker.config), worker.config.settings
     known: dict[str, WorkerConfig] = {}
-    runners = Runners(orders.folder, lambda: known)
-    holder = JobExecutor(runners.store, id, server.log, lambda: server.is_stopping)
+    runners = Runners(worker.folder, lambda: known)
+    executor = JobExecutor(runners.store, id, server.log, lambda: server.is_stopping)
     with ExitStack() as stack:
         stack.enter_context(closing(runners.store.database))
         if settings.log_file:
             stack.enter_context(log.writing_log(server.log, settings.log_level, settings.log_file, settings.log_format))
-        while (job := await holder.claim()) and job.state != State.RUNNING:
-            known[job.version] = orders
+        while (job := await executor.claim()) and job.state != State.RUNNING:
+            known[job.version] = worker
             await _wait_for_a_turn(job, runners)
         if job:
-            await _load_and_perform(server, orders.content, holder, job)
+            await _load_and_perform(server, worker.content, executor, job)
         runners.forget(id)
 
 
 async def _wait_for_a_turn(job: Job, runners: Runners) -> None:
-    """Until the queue moves. With no server left, only we would see that the runner ahead of us has died."""
+    """Wait until the queue moves. With no server left, only we would see that the runner ahead of us has died."""
 
     def look() -> list[tuple[str, str]]:
         others = [each for each in runners.store.unfinished([job.script]) if each.slot == job.slot]
@@ -49,7 +49,7 @@ async def _wait_for_a_turn(job: Job, runners: Runners) -> None:
                 return
 
 
-async def _load_and_perform(server: Server, content: bytes, holder: JobExecutor, job: Job) -> None:
+async def _load_and_perform(server: Server, content: bytes, executor: JobExecutor, job: Job) -> None:
     async def stop_on_a_signal() -> None:
         async for _ in signals:
             server.stop()
@@ -58,15 +58,8 @@ async def _load_and_perform(server: Server, content: bytes, holder: JobExecutor,
         try:
             async with server.running([content]), anyio.create_task_group() as tasks:
                 tasks.start_soon(stop_on_a_signal)
-                await perform(server, holder, job)
+                await executor.perform(job, server)
                 tasks.cancel_scope.cancel()
         except McpshError as error:  # from the load; what comes later is in a group
             server.log.write(logging.ERROR, "the script does not load", id=job.id, detail=log.describe(error))
-            await holder.finish(Ended(internal_error(job.tool, str(error))))
-
-
-async def perform(server: Server, holder: JobExecutor, job: Job) -> None:
-    if entry := server.registry.find("tool", job.tool):
-        await holder.perform(job, server.host, server.mount_of(entry), entry)
-    else:
-        await holder.finish(Ended(internal_error(job.tool, "the script no longer serves it")))
+            await executor.finish(Ended(internal_error(job.tool, str(error))))

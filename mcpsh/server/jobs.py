@@ -15,8 +15,7 @@ from mcpsh.calls.caller import RequestRecord
 from mcpsh.calls.failures import Failed, Failure, Success
 from mcpsh.calls.paging import Budget
 from mcpsh.calls.rendering import tool_result
-from mcpsh.jobs.executor import MOST_OUTPUT_BYTES
-from mcpsh.jobs.record import Job, State, line_of, status_of, timestamp, without_a_result
+from mcpsh.jobs.record import MOST_OUTPUT_BYTES, Job, State, line_of, status_of, timestamp, without_a_result
 from mcpsh.script.registry import CANCEL_TOOL, JOBS_TOOL, WAIT_TOOL
 from mcpsh.script.specs import ToolSpec
 from mcpsh.server.request import RequestContext

@@ -1,11 +1,10 @@
 """A client in the same process, so that the commands and the Python API take the same path as anyone's request."""
 
+import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
-
-import anyio
 
 from mcpsh.base import jsontext
 from mcpsh.base.errors import McpshError
@@ -14,19 +13,18 @@ from mcpsh.calls.failures import Failed
 from mcpsh.script.registry import WAIT_TOOL
 from mcpsh.server.dispatcher import Dispatcher
 from mcpsh.server.server import Server
+from mcpsh.wire.jsonrpc import Outlet, Reply
 from mcpsh.wire.protocol import CAPABILITIES_KEY, STATELESS, TASKS, VERSION_KEY
 
 if TYPE_CHECKING:
     from mcpsh.jobs.record import Job
 
-Watcher = Callable[[Json], None]  # takes the params of each progress notification
-Watching = Callable[[], AbstractContextManager[Watcher | None]]
-FillForm = Callable[[Json], Awaitable[Json]]
+OnProgress = Callable[[Json], None]  # takes the params of each progress notification
+ShowProgress = Callable[[], AbstractContextManager[OnProgress | None]]  # is entered while no question is open
+FillForm = Callable[[Json], Awaitable[Json]]  # takes an elicitation's params, and gives its result
 
 _CAPABILITIES: Json = {"elicitation": {}, "extensions": {TASKS: {}}}
-_LOOK_SECONDS = 0.05
 _READ_BYTES = 2**20
-
 _LISTS = {
     "tools": "tools/list",
     "prompts": "prompts/list",
@@ -35,83 +33,68 @@ _LISTS = {
 }
 
 
-class Follower(Protocol):
+class JobFollower(Protocol):
+    """Shows a job's output as it comes."""
+
     def begin(self, job_id: str) -> None: ...
+
     def show(self, output: bytes) -> None: ...
 
 
-class LocalClient:
-    """It makes one request at a time, and follows a job to its end."""
+class LocalClient(Outlet):
+    """Makes one request at a time as the server's owner, answers its questions, and follows a job to its end."""
 
-    def __init__(self, server: Server, follower: Follower | None = None) -> None:
+    def __init__(self, server: Server, follower: JobFollower | None = None) -> None:
         self._server = server
         self._follower = follower
         self._followed_bytes = 0
         self._dispatcher = Dispatcher(server, server.owner, self.send)
         self._ids = itertools.count(1)
-        self._watcher: Watcher | None = None
+        self._on_progress: OnProgress | None = None
 
     def send(self, message: Json) -> None:
-        if self._watcher:
-            self._watcher(message["params"])
+        if self._on_progress:
+            self._on_progress(message["params"])
 
-    def room(self) -> None:
-        """A result of any size can reach it."""
+    def finish(self, reply: Reply) -> None:
+        if not self._reply.done():
+            self._reply.set_result(reply)
 
-    async def wait_until_reading(self) -> None:
-        """It reads each message as it is sent."""
-
-    async def converse(self, method: str, params: Json, fill_form: FillForm, watching: Watching = nullcontext) -> Json:
-        """The whole last reply, with its `result` or its `error`. The request is repeated while it has questions."""
+    async def converse(
+        self, method: str, params: Json, fill_form: FillForm, progress: ShowProgress = nullcontext
+    ) -> Json:
+        """Make a request, and repeat it while it has questions. Return the last reply, with its `result` or `error`."""
         retry: Json = {}
         while True:
-            with watching() as self._watcher:
+            with progress() as self._on_progress:
                 reply = await self._request(method, **params, **retry)
             if reply.get("result", {}).get("resultType") == "task":
                 if self._follower:
                     self._follower.begin(reply["result"]["taskId"])
-                return await self.follow(reply["result"]["taskId"], fill_form, watching)
+                return await self.follow(reply["result"]["taskId"], fill_form, progress)
             if method == "tasks/get" or not (questions := reply.get("result", {}).get("inputRequests")):
                 return reply
             answers = {key: await fill_form(question["params"]) for key, question in questions.items()}
             retry = {"inputResponses": answers, "requestState": reply["result"].get("requestState")}
 
-    async def follow(self, job_id: str, fill_form: FillForm, watching: Watching = nullcontext) -> Json:
-        """The reply with the job's result."""
+    async def follow(self, job_id: str, fill_form: FillForm, progress: ShowProgress = nullcontext) -> Json:
+        """Wait for a job, answering its questions, and return the reply with its result."""
         while True:
             try:
-                with watching() as watcher:
-                    job = await self._until_it_ends_or_asks(job_id, watcher)
-                if job.is_final:
+                with progress() as on_progress:
+                    job = await self._until_it_ends_or_asks(job_id, on_progress)
+                if job.is_final or not job.questions:
                     break
                 answers = {key: await fill_form(question["params"]) for key, question in job.questions.items()}
                 await self._server.jobs.answer(job, answers)
             except Failed as failed:
                 if not failed.failure.retryable:
                     break
-                await anyio.sleep(1)
+                await asyncio.sleep(1)
         return await self._request("tools/call", name=WAIT_TOOL.name, arguments={"id": job_id, "seconds": 0})
 
-    async def _until_it_ends_or_asks(self, job_id: str, watcher: Watcher | None) -> "Job":
-        jobs, progress = self._server.jobs, None
-        while True:
-            job = await jobs.find(job_id, self._server.owner)
-            while self._follower and (output := await jobs.output(job, self._followed_bytes, _READ_BYTES)):
-                self._followed_bytes += len(output)
-                self._follower.show(output)
-            if watcher and job.progress and job.progress != progress:
-                progress = job.progress
-                watcher(
-                    jsontext.present(
-                        progress=progress["done"], total=progress.get("total"), message=progress.get("message")
-                    )
-                )
-            if job.is_final or job.questions:
-                return job
-            await anyio.sleep(_LOOK_SECONDS)
-
     async def lists(self) -> Json:
-        """All four, each whole."""
+        """Return the tools, prompts, resources and templates, with all their pages."""
         lists: Json = {key: [] for key in _LISTS}
         for key, method in _LISTS.items():
             page: Json = {"nextCursor": None}
@@ -124,11 +107,32 @@ class LocalClient:
                 lists[key] += page[key]
         return lists
 
+    async def _until_it_ends_or_asks(self, job_id: str, on_progress: OnProgress | None) -> "Job":
+        jobs, owner, shown = self._server.jobs, self._server.owner, None
+        async for job in jobs.poll(await jobs.find(job_id, owner), owner, rides_out_faults=False):
+            while self._follower and (output := await jobs.output(job, self._followed_bytes, _READ_BYTES)):
+                self._followed_bytes += len(output)
+                self._follower.show(output)
+            if on_progress and job.progress and job.progress != shown:
+                shown = job.progress
+                on_progress(
+                    jsontext.present(progress=shown["done"], total=shown.get("total"), message=shown.get("message"))
+                )
+            if job.is_final or job.questions:
+                break
+        return job
+
     async def _request(self, method: str, **params: Any) -> Json:
         id = next(self._ids)
         meta = {VERSION_KEY: STATELESS.name, CAPABILITIES_KEY: _CAPABILITIES, "progressToken": id}
-        message = {"jsonrpc": "2.0", "id": id, "method": method, "params": {**params, "_meta": meta}}
-        reply = self._dispatcher.accept(message, self)
-        reply = await reply() if callable(reply) else reply
-        assert isinstance(reply, dict)
+        self._reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._dispatcher.accept(
+            {"jsonrpc": "2.0", "id": id, "method": method, "params": {**params, "_meta": meta}}, self
+        )
+        try:
+            reply = await self._reply
+        finally:
+            self._dispatcher.cancel_all()
+        if not isinstance(reply, dict):
+            raise McpshError("the server was stopped before it answered")
         return reply

@@ -149,7 +149,8 @@ class Server(Services):
         for warning in self._config.warnings:
             self.log.write(logging.WARNING, warning)
         loaders = [Loader(script, self._config, self.redactor) for script in self._config.scripts]
-        scripts = await load_together(each.load(*given) for each, *given in zip_longest(loaders, contents, started))
+        loads = zip_longest(loaders, contents, started)
+        scripts = await load_together(loader.load(content, begun) for loader, content, begun in loads)
         try:
             self._set_registry([script.spec for script in scripts])
         except BaseException:

@@ -15,20 +15,19 @@ from mcpsh.jobs.database import StoreError
 from mcpsh.jobs.executor import JobExecutor
 from mcpsh.jobs.postgres import TASK, Workers
 from mcpsh.jobs.record import State
-from mcpsh.server import job_host
 from mcpsh.server.server import Server
 
 _SWEEP_SECONDS = 5.0
 _LAST_WORDS_SECONDS = 10.0
-# What a worker that was killed had fetched, and what was queued for a job that has since expired.
+# This deletes what a killed worker had fetched, and what was queued for a job that has since expired.
 _TIDY = """DELETE FROM procrastinate_jobs WHERE task_name = ?
     AND NOT EXISTS (SELECT FROM mcpsh_jobs WHERE mcpsh_jobs.id = args->>'id')"""
 
 
 class Worker:
-    """Jobs run in our own tasks, not procrastinate's: its loop ends when the database goes, and they must not."""
+    """Takes jobs and runs them in tasks of its own, since procrastinate's loop ends when the database goes."""
 
-    def __init__(self, server: Server, stop: anyio.Event, hurry: anyio.Event) -> None:
+    def __init__(self, server: Server, stop: asyncio.Event, hurry: asyncio.Event) -> None:
         jobs, workers = server.jobs, server.jobs.backend
         assert isinstance(workers, Workers)
         self._server = server
@@ -44,7 +43,7 @@ class Worker:
         self._last_runs: dict[str, anyio.Event] = {}  # by job
 
     async def work(self) -> None:
-        """Raises McpshError if the store cannot be used at the start, or if the script changes under it."""
+        """Work until stopped. Raises McpshError if the store cannot be used at the start, or the script changes."""
         await self._store.run(self._remind)
         async with anyio.create_task_group() as jobs:
             fetching = asyncio.create_task(self._fetch_forever(jobs))
@@ -100,11 +99,11 @@ class Worker:
             if earlier:  # it was given up while we were frozen, and its folder and processes go by the same id
                 await earlier.wait()
             async with self._slots:
-                holder = JobExecutor(self._store, id, self._log, lambda: self._server.is_stopping)
+                executor = JobExecutor(self._store, id, self._log, lambda: self._server.is_stopping)
                 await self._stop_if_changed()
-                job = None if self._stop.is_set() else await holder.claim()
+                job = None if self._stop.is_set() else await executor.claim()
                 if job and job.state == State.RUNNING:  # otherwise, whoever frees its slot wakes a worker
-                    await job_host.perform(self._server, holder, job)
+                    await executor.perform(job, self._server)
         except Exception as error:  # it will be found lost, and the other jobs go on
             self._log.write(logging.ERROR, "fault in the host", id=id, detail=describe(error))
         finally:
@@ -113,11 +112,10 @@ class Worker:
                 del self._last_runs[id]
 
     async def _stop_if_changed(self) -> None:
-        """A shell that has died is replaced by one that reads the script again."""
+        """Stop if the script is no longer the same. A shell that has died is replaced by one that reads it again."""
         for mount in {self._server.mount_of(tool) for _, _, tool in self._jobs.tools()}:
             if not mount.is_live and not self._stop.is_set():
-                async with mount.lease():
-                    pass
+                await mount.live_script()
         if self._versions_now() != self._versions:
             self._stop.set()
 

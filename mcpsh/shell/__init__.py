@@ -2,3 +2,9 @@
 
 Nothing here knows about MCP.
 """
+
+from pathlib import Path
+
+RUNTIME = Path(__file__).resolve().parent
+RUNTIME_FILES = [f"{RUNTIME}/{name}.bash" for name in ("runtime", "helpers", "loading", "tracing")]
+SOURCE_THE_SCRIPT = 'source "$__mcpsh_script"'

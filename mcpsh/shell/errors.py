@@ -73,5 +73,3 @@ LOAD_ERRORS = {
     ),
     **{name: _read_only(name) for name in ("REPLY", "MCP_CALL_ID", "MCP_CALL_TMPDIR")},
 }
-
-

@@ -20,11 +20,8 @@ from typing import NamedTuple, Protocol
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
-from mcpsh.shell import files
+from mcpsh.shell import RUNTIME, RUNTIME_FILES, SOURCE_THE_SCRIPT, files
 
-RUNTIME = Path(__file__).resolve().parent
-RUNTIME_FILES = [f"{RUNTIME}/{name}.bash" for name in ("runtime", "helpers", "loading", "tracing")]
-SOURCE_THE_SCRIPT = 'source "$__mcpsh_script"'
 # This is one line, so that bash has parsed all of it before the script can define an alias.
 _BOOTSTRAP = (
     'for __mcpsh_file in "${@:6}"; do source "$__mcpsh_file"; done; set -T --; '

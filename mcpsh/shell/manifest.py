@@ -7,14 +7,13 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from mcpsh.base.errors import Location
-from mcpsh.shell import files
-from mcpsh.shell.launch import RUNTIME, SOURCE_THE_SCRIPT
+from mcpsh.shell import RUNTIME, SOURCE_THE_SCRIPT, files
 
 _RUNTIME = f"{RUNTIME}/"
 _COMPUTED_WITH_ARGUMENTS = r"(?:builtin |command )?(?:source|\.) \S*\$.* "
@@ -180,5 +179,3 @@ def _positions(sourced: list[Sourced]) -> dict[str, tuple[int, ...]]:
         latest[file] = (*latest.get(by.frame_file or by.file, ()), by.frame_line or by.line, number)
         first.setdefault(file, latest[file])
     return first
-
-

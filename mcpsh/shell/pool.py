@@ -23,7 +23,9 @@ _IDLE_SECONDS = 1.0  # after which any other slot is closed
 _FORK_SECONDS = 5.0  # how long a call waits for a worker
 _CHECK_SECONDS = 0.05
 _SWEEP_SECONDS = 0.1
-_SLOT_EVENTS = {each.encode(): each for each in (SlotEvent.BORN, SlotEvent.FORKED, SlotEvent.EXITED, SlotEvent.TOOK_OUTPUT)}
+_SLOT_EVENTS = {
+    each.encode(): each for each in (SlotEvent.BORN, SlotEvent.FORKED, SlotEvent.EXITED, SlotEvent.TOOK_OUTPUT)
+}
 
 
 class ShellGone(NotStarted):

@@ -13,9 +13,9 @@ from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
 from mcpsh.base.redactor import Redactor
 from mcpsh.base.waiting import Waiter, in_thread, start_thread, uninterrupted
-from mcpsh.shell import files, manifest
+from mcpsh.shell import RUNTIME_FILES, files, manifest
 from mcpsh.shell.errors import LOAD_ERRORS
-from mcpsh.shell.launch import RUNTIME_FILES, Spawned
+from mcpsh.shell.launch import Spawned
 from mcpsh.shell.manifest import Manifest, TraceStep
 from mcpsh.shell.pipes import LineSplitter, PipeReader
 from mcpsh.shell.pool import Pool, ShellGone
@@ -176,7 +176,9 @@ class BashProcess:
 
     def _read_manifest(self) -> Manifest:
         script = text.decode(self.launch.content)
-        return manifest.read_manifest(self._spawned.folder, self._take_trace(), self.locate, script, self.launch.takeover)
+        return manifest.read_manifest(
+            self._spawned.folder, self._take_trace(), self.locate, script, self.launch.takeover
+        )
 
     def _explain_failed_load(self, last_words: str) -> Diagnostic:
         steps = self._take_trace()

@@ -11,11 +11,14 @@ from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import AppendedFile, Log
 from mcpsh.base.redactor import Redactor, without_tokens
-from mcpsh.calls.events import CallEnded, CallStarting, Event
+from mcpsh.calls.caller import CallRecord, RequestRecord
+from mcpsh.calls.context import CallContext
 from mcpsh.calls.failures import Failed, Failure
 
 
 class Audit:
+    """Appends one line of JSON before each call runs, and one when any call or refused request ends."""
+
     def __init__(self, file: Path, redactor: Redactor, log: Log) -> None:
         self._file = AppendedFile(file)
         self._redactor = redactor
@@ -23,7 +26,7 @@ class Audit:
         self._may_be_torn = True  # by a full disk, or by the end of the last server
 
     def open(self) -> None:
-        """Raises McpshError. Without this, the first record opens it."""
+        """Open the file now and not at the first record, or raise McpshError."""
         try:
             self._file.descriptor()
         except OSError as error:
@@ -33,21 +36,21 @@ class Audit:
     def close(self) -> None:
         self._file.close()
 
-    def before(self, call: CallStarting) -> None:
-        """Raises Failed, and then the call must not run."""
+    def before(self, ctx: CallContext) -> None:
+        """Record that a call is about to run. If that fails, raise Failed, so that it does not."""
         try:
-            self._write(self._line(_about(call) | {"outcome": "started", "id": call.id}))
+            self._write(self._line(_about(ctx) | {"outcome": "started", "id": ctx.id}))
         except OSError as error:
-            message = f"{call.name} did not run, because the server cannot write its audit log. Tell the user."
+            message = f"{ctx.name} did not run, because the server cannot write its audit log. Tell the user."
             raise Failed(Failure("not_configured", (message,), f"{self._file.path}: {error.strerror}")) from None
 
-    def after(self, event: Event) -> None:
-        if isinstance(event, CallEnded):
-            fields = _about(event.call) | {"outcome": event.outcome, "ms": event.ms, "id": event.call.id}
-            fields |= jsontext.present(job=event.job)
+    def after(self, record: CallRecord | RequestRecord) -> None:
+        if isinstance(record, CallRecord):
+            fields = _about(record) | {"outcome": record.outcome, "ms": record.ms, "id": record.id}
+            fields |= jsontext.present(job=record.job)
         else:
-            fields = {"caller": event.caller, **event.origin._asdict(), "outcome": event.outcome}
-            fields |= jsontext.present(method=event.method, status=event.status, job=event.job, detail=event.detail)
+            fields = {"caller": record.caller, **record.origin._asdict(), "outcome": record.outcome}
+            fields |= jsontext.present(method=record.method, status=record.status, job=record.job, detail=record.detail)
         try:
             self._write(line := self._line(fields))
         except OSError as error:
@@ -62,7 +65,7 @@ class Audit:
         return without_tokens(jsontext.compact_ascii(record))
 
     def _write(self, line: str) -> None:
-        """In one write, so that runners and replicas can share the file."""
+        """Append a line in one write, so that runners and replicas can share the file."""
         descriptor = self._file.descriptor()
         data = memoryview(b"\n" * (self._may_be_torn and self._ends_in_mid_line()) + line.encode() + b"\n")
         self._may_be_torn = True
@@ -79,6 +82,6 @@ class Audit:
         return False
 
 
-def _about(call: CallStarting) -> Json:
+def _about(call: CallContext | CallRecord) -> Json:
     caller = call.caller
     return {"caller": caller.name, **caller.origin._asdict(), call.kind: call.name, "arguments": call.arguments}

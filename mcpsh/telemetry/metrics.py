@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import prometheus_client
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from mcpsh.calls.events import CallEnded, Event
+from mcpsh.calls.caller import CallRecord, RequestRecord
 from mcpsh.calls.failures import OUTCOMES
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -35,16 +35,15 @@ class Metrics:
             "mcpsh_refused_requests", "Requests that HTTP refused.", ["status"], registry=None
         )
 
-    def observe(self, event: Event) -> None:
-        if isinstance(event, CallEnded):
-            call = event.call
-            name = call.name if self._is_served(call.kind, call.name) else ""
+    def observe(self, record: CallRecord | RequestRecord) -> None:
+        if isinstance(record, CallRecord):
+            name = record.name if self._is_served(record.kind, record.name) else ""
             # Only known codes become labels, since `mcp_fail "$code"` may pass on a caller's argument.
-            outcome = event.outcome if not event.is_failure or event.outcome in OUTCOMES else "other_failure"
-            self._calls.labels(call.kind, name, outcome).inc()
-            self._durations.labels(call.kind, name).observe(event.ms / 1000)
-        elif event.status:
-            self._refusals.labels(str(event.status)).inc()
+            outcome = record.outcome if not record.is_failure or record.outcome in OUTCOMES else "other_failure"
+            self._calls.labels(record.kind, name, outcome).inc()
+            self._durations.labels(record.kind, name).observe(record.ms / 1000)
+        elif record.status:
+            self._refusals.labels(str(record.status)).inc()
 
     def page(self, running: int, queued: int, jobs: Counter[str], is_shown: IsNamed) -> bytes:
         """Render the metrics, leaving out the tools that `is_shown` hides from this caller."""

@@ -1,7 +1,4 @@
-"""The /mcp endpoint, for both eras, and the routes beside it.
-
-/metrics, for Prometheus.
-"""
+"""The Streamable HTTP transport as an ASGI application: the /mcp endpoint, and the routes beside it."""
 
 import logging
 from collections import Counter
@@ -10,8 +7,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import anyio
-from anyio.abc import TaskGroup
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -21,17 +16,16 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.caller import Caller
-from mcpsh.calls.events import RequestEnded
+from mcpsh.base.waiting import poll_until
+from mcpsh.calls.caller import Caller, RequestRecord
 from mcpsh.calls.failures import Failed
-from mcpsh.server.dispatcher import Dispatcher, Pending, unsupported_version
+from mcpsh.server.dispatcher import Dispatcher, unsupported_version
 from mcpsh.server.server import Server
 from mcpsh.transports.http_access import (
     SESSION_HEADER,
     VERSION_HEADER,
     Access,
     Refusal,
-    Shares,
     check_batch,
     check_mirrored,
     mirrored_values,
@@ -45,6 +39,8 @@ from mcpsh.wire.jsonrpc import RpcError
 Respond = Callable[[Request, Caller], Awaitable[ASGIApp]]
 
 _LAST_WORDS_SECONDS = 3.0
+_MOST_OPEN = 256  # requests of one named caller, so that nobody takes all the connections
+_SEES_ALL = "mcpsh:metrics"  # so that a scraper needs no right to call anything
 
 
 class _Guarded:
@@ -58,17 +54,18 @@ class _Guarded:
 
 
 class Endpoint:
-    def __init__(self, server: Server, tasks: TaskGroup) -> None:
+    """Serves one server over HTTP, to stateless clients and to those with a session."""
+
+    def __init__(self, server: Server) -> None:
         self._server = server
         self._settings = server.settings
         self._access = Access(server)
-        self._tasks = tasks  # requests run here, as a handshake client's outlive their connections
         self._sessions = Sessions(self._settings.max_sessions)
         self._is_draining = False
-        self._shares = Shares(self._settings.caller_rate_limit)
+        self._open: Counter[str] = Counter()  # requests, by caller
         self.running: dict[Stream, Running] = {}
         if server.authority:
-            tasks.start_soon(enforce_revocation, server.authority, self._sessions, self.running.values())
+            server.spawn(enforce_revocation(server.authority, self._sessions, self.running.values()))
         elif any(script.spec.scopes for script in server.scripts):
             server.log.write(logging.WARNING, "@scope keeps nobody out without --callers or --oauth-issuer")
 
@@ -98,9 +95,9 @@ class Endpoint:
         self, is_sending: Callable[[], bool] = lambda: False, is_hurried: Callable[[], bool] = lambda: False
     ) -> None:
         """Give the calls in flight the drain time, then stop them."""
-        await until(lambda: is_hurried() or not (self.running or is_sending()), self._settings.drain)
+        await poll_until(lambda: is_hurried() or not (self.running or is_sending()), self._settings.drain)
         self._server.stop()
-        await until(lambda: not (self.running or is_sending()), _LAST_WORDS_SECONDS)
+        await poll_until(lambda: not (self.running or is_sending()), _LAST_WORDS_SECONDS)
 
     async def _health(self, request: Request) -> Response:
         return PlainTextResponse("draining\n", 503) if self._is_draining else PlainTextResponse("ok\n")
@@ -109,23 +106,27 @@ class Endpoint:
         return JSONResponse(self._access.challenges.metadata())
 
     async def _serve(self, respond: Respond, request: Request, send: Send) -> None:
-        """A refusal is always raised before anything has been sent."""
+        """Admit a request and send its response. A refusal is always raised before anything has been sent."""
         caller = None
         try:
             caller = await self._access.caller_of(request)
-            with self._shares.open_request(caller):
+            self._open[caller.name] += 1
+            try:
                 await (await respond(request, caller))(request.scope, request.receive, send)
+            finally:
+                self._open[caller.name] -= 1
+                if not self._open[caller.name]:
+                    del self._open[caller.name]
         except (Refusal, RpcError) as error:
             refusal = error if isinstance(error, Refusal) else Refusal(400, error)
             who, origin = caller and caller.name, origin_of(request)
-            self._server.report(RequestEnded(who, origin, "refused", status=refusal.status, detail=str(refusal.error)))
+            self._server.report(RequestRecord(who, origin, "refused", status=refusal.status, detail=str(refusal.error)))
             response = json_response(refusal.error.reply(), refusal.status, refusal.headers)
             await response(request.scope, request.receive, send)
         except ClientDisconnect:
             return
 
     async def _respond(self, request: Request, caller: Caller) -> ASGIApp:
-        await self._shares.wait_for_turn(caller)
         if request.method == "POST":
             body = await read_body(request)
             self._access.check_still_admitted(caller)
@@ -136,7 +137,7 @@ class Endpoint:
         if request.method == "GET" and self._is_draining:
             raise Refusal(503, "The server is shutting down.", {"Connection": "close"})
         if request.method == "GET":
-            self._shares.check_room(caller)
+            self._check_room(caller)
             return session.listen(caller)
         self._sessions.remove(session)
         return Response()
@@ -145,7 +146,7 @@ class Endpoint:
         envelope = None if isinstance(message, list) else jsonrpc.read(message)
         asked = envelope if isinstance(envelope, jsonrpc.Request) and envelope.id is not None else None
         if asked or not envelope:  # an answer or a cancellation ends something, so it always gets through
-            self._shares.check_room(caller)
+            self._check_room(caller)
         if not envelope:
             check_batch(message)
         try:
@@ -163,18 +164,23 @@ class Endpoint:
             raise
         return self._dispatch(request, caller, message, None)
 
+    def _check_room(self, caller: Caller) -> None:
+        if caller.grant and self._open[caller.name] > _MOST_OPEN:
+            message = f"You have {_MOST_OPEN} requests open. Wait for one to end."
+            raise Refusal(429, message, {"Retry-After": "1", "Connection": "close"})
+
     def _schema_of_tool(self, caller: Caller, name: str) -> Json | None:
         tool = self._server.registry.find("tool", name)
         return tool.input.document if tool and caller.has(tool.scopes) else None
 
     def _initialize(self, request: Request, caller: Caller, message: Any) -> Response:
         session, stream = HttpSession(self._server, caller), Stream(True, request.headers.get("accept", "*/*"))
-        reply = session.dispatcher.accept(message, stream)
-        assert isinstance(reply, dict)
-        if "error" in reply:
-            return json_response(reply, 400)
+        session.dispatcher.accept(message, stream)
+        assert isinstance(stream.reply, dict)
+        if "error" in stream.reply:
+            return json_response(stream.reply, 400)
         self._sessions.add(session)
-        return stream.whole_response(reply, {SESSION_HEADER: session.id})
+        return stream.whole_response({SESSION_HEADER: session.id})
 
     def _session_of(self, request: Request, caller: Caller) -> HttpSession:
         version = request.headers.get(VERSION_HEADER)
@@ -186,37 +192,22 @@ class Endpoint:
         dispatcher = session.dispatcher if session else Dispatcher(self._server, caller, lambda _: None)
         stream = Stream(bool(session), request.headers.get("accept", "*/*"))
         stream.challenge = self._access.challenges.for_more_scopes
-        reply = dispatcher.accept(message, stream, caller)
-        if not callable(reply):
-            return stream.whole_response(reply)
+        dispatcher.accept(message, stream, caller)
+        if stream.is_over:
+            return stream.whole_response()
         # A disconnect cancels in 2026-07-28 (basic/transports/streamable-http, "Cancellation"), but not before.
         if not session:
             stream.on_disconnect = dispatcher.cancel_all
         if self._is_draining:
             dispatcher.end_input()
         self.running[stream] = Running(dispatcher, caller, bool(session))
-        self._tasks.start_soon(self._finish, reply, stream)
+        stream.on_finish = partial(self.running.pop, stream, None)
         return stream
-
-    async def _finish(self, pending: Pending, stream: Stream) -> None:
-        reply = None
-        try:
-            reply = await pending()
-        finally:
-            del self.running[stream]
-            stream.finish(reply)
-
-
-async def until(condition: Callable[[], bool], seconds: float) -> None:
-    with anyio.move_on_after(seconds):
-        while not condition():
-            await anyio.sleep(0.02)
-
-
-_SEES_ALL = "mcpsh:metrics"  # so that a scraper needs no right to call anything
 
 
 class MetricsRoute:
+    """Serves /metrics, for Prometheus."""
+
     def __init__(self, server: Server) -> None:
         from mcpsh.telemetry.metrics import Metrics  # only --metrics pays for the import
 
@@ -233,7 +224,7 @@ class MetricsRoute:
 
         if server.registry.background:
             with suppress(Failed):  # a store that is down leaves a gap, and not a zero
-                jobs = await server.jobs.census()
-        limiter = server.host.limiter
+                jobs = await server.jobs.count_by_state()
+        limiter = server.limiter
         page = self._metrics.page(limiter.running, limiter.queued, jobs, is_shown)
         return Response(page, headers={"Content-Type": self._metrics.CONTENT_TYPE})

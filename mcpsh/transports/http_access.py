@@ -1,26 +1,11 @@
-"""What a client is told of how to get in: the challenges of RFC 6750, and the metadata of RFC 9728.
-
-What a request must pass before its body is believed: Host, Origin, the token, and size and time limits.
-
-Checks that a stateless request's headers agree with its body, since proxies route by the headers alone.
-
-Divides among named callers what all of them need: the connections, and the host's own time.
-
-Which parts of a stateless request a client must repeat in HTTP headers.
-
-MCP 2026-07-28 basic/transports/streamable-http, "Request Metadata".
-"""
+"""What an HTTP request must pass before it is served: Host, Origin, the token, limits, and headers that agree."""
 
 import base64
 import hmac
 import ipaddress
-import math
 import os
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,17 +17,27 @@ from mcpsh.auth import Authority, BadToken, CannotTell
 from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import MAX_MESSAGE_BYTES, Json
 from mcpsh.calls.caller import Caller, Grant, Origin
-from mcpsh.server.dispatcher import Reply
-from mcpsh.server.scoping import SCOPES_KEY
+from mcpsh.server.request import SCOPES_KEY
 from mcpsh.server.server import Server
 from mcpsh.wire import jsonrpc
-from mcpsh.wire.jsonrpc import HEADER_MISMATCH, INVALID_REQUEST, RpcError
+from mcpsh.wire.jsonrpc import HEADER_MISMATCH, INVALID_REQUEST, Reply, RpcError
 from mcpsh.wire.protocol import STATELESS, VERSION_KEY
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+_LONGEST_TOKEN = 16_384
+_LONGEST_FORWARDING = 200
+_STALL_SECONDS = 5.0
+_BODY_SECONDS = 60.0
+VERSION_HEADER = "MCP-Protocol-Version"
+SESSION_HEADER = "Mcp-Session-Id"
+_NAME_FIELDS = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_NAME_FIELDS |= dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), "taskId")
 
 
 class Challenges:
+    """Tells a client how to get in, with the challenges of RFC 6750 and the metadata of RFC 9728."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
         self._resource = server.settings.resource
@@ -66,13 +61,13 @@ class Challenges:
         return self._header(error="invalid_token" if had_one else None, scope=" ".join(self._least_scopes()))
 
     def for_more_scopes(self, reply: Reply) -> dict[str, str] | None:
-        """If that is what the reply asks for. It names all that the request needs, so that one step-up is enough."""
+        """Return the challenge for a reply that asks for more scopes. It names them all, so one step-up is enough."""
         data = reply.get("error", {}).get("data") if self._resource and isinstance(reply, dict) else None
         needed = data and data.get(SCOPES_KEY)
         return self._header(error="insufficient_scope", scope=" ".join(needed)) if needed else None
 
     def _least_scopes(self) -> list[str]:
-        """Those without which nothing can be used. A client asks for all that is listed, so the rest are not."""
+        """Return the scopes without which nothing can be used. We list no others, as a client asks for them all."""
         lists = self._server.registry.lists.values()
         needs = [set(entry.scopes) for entries in lists for entry in entries.values()]
         return sorted(set.intersection(*needs)) if needs else []
@@ -81,13 +76,6 @@ class Challenges:
         parameters["resource_metadata"] = self._metadata_url
         said = ", ".join(f'{name}="{value}"' for name, value in parameters.items() if value)
         return {"WWW-Authenticate": f"Bearer {said}".rstrip()}
-
-
-_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
-_LONGEST_TOKEN = 16_384
-_LONGEST_FORWARDING = 200
-_STALL_SECONDS = 5.0
-_BODY_SECONDS = 60.0
 
 
 class Refusal(Exception):
@@ -116,6 +104,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
+    """Decides who a request comes from, and whether they may come in."""
+
     def __init__(self, server: Server) -> None:
         settings = server.settings
         self._owner = server.owner
@@ -129,7 +119,7 @@ class Access:
         self.origins = [origin.lower().rstrip("/") for origin in settings.allow_origin]
 
     async def caller_of(self, request: Request) -> Caller:
-        """Raises Refusal."""
+        """Return the sender of a request, or raise Refusal."""
         self._check_host_and_origin(request)
         # An ASGI server chose the address, so only a request shows it. A Unix socket has no port.
         host, port = request.scope.get("server") or ("", None)
@@ -146,7 +136,7 @@ class Access:
         return bool(self._authority and caller.grant and self._authority.has_withdrawn(caller.grant))
 
     def check_still_admitted(self, caller: Caller) -> None:
-        """A body may take a minute to arrive."""
+        """Raise Refusal if the caller has been revoked since their token was checked. A body may take a minute."""
         if self.has_withdrawn(caller):
             raise self._no_entry("has been withdrawn")
 
@@ -168,7 +158,7 @@ class Access:
         return Refusal(401, message, self.challenges.for_a_token(had_one))
 
     def _check_host_and_origin(self, request: Request) -> None:
-        """A web page can reach a loopback port through DNS rebinding, but it cannot choose these two.
+        """Raise Refusal for a foreign Host or Origin. A web page can reach loopback, but cannot choose these two.
 
         MCP basic/transports/streamable-http, "Security & Endpoint".
         """
@@ -184,7 +174,7 @@ class Access:
 
 
 def origin_of(request: Request) -> Origin:
-    """A proxy adds its word after the client's, in the same header or in another. So the end is what is kept."""
+    """Return where a request came from. A proxy adds its word after the client's, so the end is what is kept."""
     forwarded_for = ", ".join(request.headers.getlist("x-forwarded-for"))[-_LONGEST_FORWARDING:]
     return Origin(request.client and request.client.host, forwarded_for or None)
 
@@ -206,11 +196,8 @@ async def read_body(request: Request) -> bytes:
     raise Refusal(408, "The request's body did not arrive in time.", {"Connection": "close"})
 
 
-VERSION_HEADER = "MCP-Protocol-Version"
-SESSION_HEADER = "Mcp-Session-Id"
-
-
 def check_mirrored(headers: Headers, expected: Iterable[tuple[str, Any]]) -> None:
+    """Raise RpcError unless the headers agree with the body, since proxies route by the headers alone."""
     for name, value in expected:
         sent = headers.getlist(name)
         if not sent and value is not None:
@@ -221,9 +208,9 @@ def check_mirrored(headers: Headers, expected: Iterable[tuple[str, Any]]) -> Non
 
 
 def check_batch(messages: list[Any]) -> None:
-    """Inside a session's batch, a stateless request would escape these checks, and its stream its token's expiry."""
-    requests = (jsonrpc.Request(None, "", each.get("params")) for each in messages if isinstance(each, dict))
-    if any(request.meta.get(VERSION_KEY) == STATELESS.name for request in requests):
+    """Refuse a stateless request in a batch, where it would escape the header checks and its token's expiry."""
+    metas = (jsonrpc.meta_of(each.get("params")) for each in messages if isinstance(each, dict))
+    if any(meta.get(VERSION_KEY) == STATELESS.name for meta in metas):
         raise RpcError(INVALID_REQUEST, f"Invalid request: {STATELESS.name} has no batches. Send each request alone.")
 
 
@@ -247,66 +234,13 @@ def _agrees(header: str | None, value: Any) -> bool:
     return bool(parsed == value) and isinstance(parsed, bool) == isinstance(value, bool)
 
 
-_MOST_OPEN = 256
-_MOST_OPEN_UNPACED = 4
-_PACE = 100.0  # requests a second, which leaves the event loop idle most of the time
-_COMPANY_SECONDS = 60.0
-
-
-@dataclass
-class _Share:
-    open: int = 0
-    next_turn: float = -math.inf
-    line: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
-
-
-class Shares:
-    """Slots alone are not enough: a flood of quick calls fills the event loop, on which every request waits."""
-
-    def __init__(self, caller_rate: float | None) -> None:
-        self._gap = 1 / max(_PACE, caller_rate or 0)
-        self._shares: dict[str, _Share] = {}
-        self._latest_name, self._latest_at = "", -math.inf
-        self._company_at = -math.inf  # the last request of anyone but the latest caller
-
-    @contextmanager
-    def open_request(self, caller: Caller) -> Iterator[None]:
-        share = self._shares.get(caller.name) or self._shares.setdefault(caller.name, _Share())
-        share.open += 1
-        try:
-            yield
-        finally:
-            share.open -= 1
-            if not share.open:
-                del self._shares[caller.name]
-
-    def check_room(self, caller: Caller) -> None:
-        if caller.grant and self._shares[caller.name].open > _MOST_OPEN:
-            message = f"You have {_MOST_OPEN} requests open. Wait for one to end."
-            raise Refusal(429, message, {"Retry-After": "1", "Connection": "close"})
-
-    async def wait_for_turn(self, caller: Caller) -> None:
-        """Paces a busy caller while others use the server. The order is kept, so no cancellation overtakes its call."""
-        if caller.name != self._latest_name:
-            self._latest_name, self._company_at = caller.name, self._latest_at
-        self._latest_at = time.monotonic()
-        share = self._shares[caller.name]
-        if not caller.grant or share.open > _MOST_OPEN:  # the latter must not hold a connection to be refused
-            return
-        async with share.line:
-            if share.open > _MOST_OPEN_UNPACED and time.monotonic() - self._company_at < _COMPANY_SECONDS:
-                await anyio.sleep(max(0, share.next_turn - time.monotonic()))
-                share.next_turn = time.monotonic() + self._gap
-
-
-_NAME_FIELDS = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
-_NAME_FIELDS |= dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), "taskId")
-
-
 def mirrored_values(
     request: jsonrpc.Request, schema_of_tool: Callable[[str], Json | None]
 ) -> Iterator[tuple[str, Any]]:
-    """Each header's name, and the value that it must carry. None means that it must be absent."""
+    """Yield each header that a stateless request must have, with its value, or None if it must be absent.
+
+    MCP 2026-07-28 basic/transports/streamable-http, "Request Metadata".
+    """
     yield "Mcp-Method", request.method
     name = request.params.get(_NAME_FIELDS.get(request.method))
     if isinstance(name, str):

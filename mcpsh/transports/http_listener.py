@@ -1,4 +1,4 @@
-"""Listens, bounds connections, and drains.
+"""The HTTP listener of `serve --http`: it accepts and bounds connections, and drains them at shutdown.
 
 It uses uvicorn's HTTP protocol without its main loop, which wakes ten times a second, never times out
 a connection that sends nothing, and at shutdown drops connections whose request is still on its way. That class is no
@@ -13,15 +13,15 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-import anyio
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 from mcpsh.base.errors import McpshError
+from mcpsh.base.waiting import poll_until
 from mcpsh.config.settings import Settings
 from mcpsh.server.server import Server
-from mcpsh.transports.http import Endpoint, until
+from mcpsh.transports.http import Endpoint
 from mcpsh.transports.http_access import is_loopback
 
 _IDLE_SECONDS = 10.0  # to send a whole request head
@@ -33,6 +33,7 @@ _MOST_CONNECTIONS = 2048
 
 
 def listen(settings: Settings, has_token: bool) -> socket.socket:
+    """Open the listening socket. Raises McpshError if that fails, or would let strangers in."""
     assert settings.http
     address = "{}:{}".format(*settings.http)
     try:
@@ -51,6 +52,8 @@ def listen(settings: Settings, has_token: bool) -> socket.socket:
 
 
 class _Connection(H11Protocol):
+    """One connection, which is closed if it is idle, stalls, or is one too many."""
+
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -102,47 +105,45 @@ class _Connection(H11Protocol):
             self._timer.cancel()
 
 
-async def serve(server: Server, listener: socket.socket, stop: anyio.Event, hurry: anyio.Event) -> None:
-    """After `stop`, calls in flight get the drain time to finish, or until `hurry`."""
+async def serve(server: Server, listener: socket.socket, stop: asyncio.Event, hurry: asyncio.Event) -> None:
+    """Serve until `stop`. Calls in flight then get the drain time to finish, or until `hurry`."""
     loop, state = asyncio.get_running_loop(), ServerState()
-    async with anyio.create_task_group() as requests:
-        endpoint = Endpoint(server, requests)
-        config = uvicorn.Config(
-            endpoint.application(), http="h11", ws="none", lifespan="off", log_config=None, access_log=False,
-            proxy_headers=False, timeout_keep_alive=int(_IDLE_SECONDS),
-        )  # fmt: skip
+    endpoint = Endpoint(server)
+    config = uvicorn.Config(
+        endpoint.application(), http="h11", ws="none", lifespan="off", log_config=None, access_log=False,
+        proxy_headers=False, timeout_keep_alive=int(_IDLE_SECONDS),
+    )  # fmt: skip
 
-        def connect() -> _Connection:
-            return _Connection(config, state, {})
+    def connect() -> _Connection:
+        return _Connection(config, state, {})
 
-        config.load()
-        accepting = await loop.create_server(connect, sock=listener.dup(), backlog=1024)
-        host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}/mcp" if ":" in host else f"http://{host}:{port}/mcp"
-        server.log.write(logging.INFO, "listening", url=url, auth=_way_in(server))
-        await stop.wait()
+    config.load()
+    accepting = await loop.create_server(connect, sock=listener.dup(), backlog=1024)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}/mcp" if ":" in host else f"http://{host}:{port}/mcp"
+    server.log.write(logging.INFO, "listening", url=url, auth=_auth_name(server))
+    await stop.wait()
 
-        server.log.write(logging.INFO, "draining", requests=len(endpoint.running))
-        loop.remove_reader(accepting.sockets[0].fileno())
-        await anyio.sleep(0.01)  # connections that asyncio has just accepted still need their server
-        accepting.close()
-        for late in _close_listener(listener):
-            await loop.connect_accepted_socket(connect, late)
-        endpoint.drain()
-        await until(lambda: not state.connections, _LATE_REQUEST_SECONDS)
-        for connection in list(state.connections):
-            connection.shutdown()
-        await endpoint.finish_calls(lambda: bool(state.connections), hurry.is_set)
-        requests.cancel_scope.cancel()
+    server.log.write(logging.INFO, "draining", requests=len(endpoint.running))
+    loop.remove_reader(accepting.sockets[0].fileno())
+    await asyncio.sleep(0.01)  # connections that asyncio has just accepted still need their server
+    accepting.close()
+    for late in _close_listener(listener):
+        await loop.connect_accepted_socket(connect, late)
+    endpoint.drain()
+    await poll_until(lambda: not state.connections, _LATE_REQUEST_SECONDS)
+    for connection in list(state.connections):
+        connection.shutdown()
+    await endpoint.finish_calls(lambda: bool(state.connections), hurry.is_set)
 
 
-def _way_in(server: Server) -> str:
+def _auth_name(server: Server) -> str:
     ways = {"token": server.token, "callers": server.settings.callers, "oauth": server.settings.oauth_issuer}
     return next((name for name, setting in ways.items() if setting), "none")
 
 
 def _close_listener(listener: socket.socket) -> list[socket.socket]:
-    """Closing would reset the connections that the kernel has already accepted, so take those first."""
+    """Close the listener, and return the connections that the kernel had accepted, which closing would reset."""
     waiting = []
     with listener, suppress(OSError):
         listener.setblocking(False)

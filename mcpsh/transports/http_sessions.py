@@ -1,9 +1,4 @@
-"""The response to one request: plain JSON if the reply comes first, otherwise server-sent events.
-
-The sessions of handshake clients, bounded in number and in idle time.
-
-A token is checked when a request arrives. This ends what is still open once the token no longer holds.
-"""
+"""What stays open over HTTP: the response to a request, and the sessions of handshake clients."""
 
 import asyncio
 import re
@@ -11,19 +6,20 @@ import secrets
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
-import anyio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mcpsh.auth import Authority
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.caller import Caller, Grant
-from mcpsh.server.dispatcher import Dispatcher, Reply
+from mcpsh.server.dispatcher import Dispatcher
 from mcpsh.server.server import Server
 from mcpsh.transports.http_access import Refusal
 from mcpsh.wire import jsonrpc
+from mcpsh.wire.jsonrpc import Outlet, Reply
 
 _KEEP_ALIVE_SECONDS = 15.0
 _MAX_BACKLOG_BYTES = 16 * 2**20
@@ -31,6 +27,8 @@ _LARGEST_EVENT = 2**20  # the official Python client drops one that is larger
 _ENVELOPE_BYTES = 2**15  # for all of a result but its main text
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _STATUSES = {jsonrpc.METHOD_NOT_FOUND: 404, jsonrpc.INTERNAL_ERROR: 200}
+_IDLE_SECONDS = 3600.0
+_REVOCATION_CHECK_SECONDS = 0.5
 
 
 def json_response(reply: Reply, status: int, headers: dict[str, str] | None = None) -> Response:
@@ -40,21 +38,22 @@ def json_response(reply: Reply, status: int, headers: dict[str, str] | None = No
 
 
 def _status_of(reply: Reply, in_session: bool) -> int:
-    """In a session, 404 means that the session is gone, so only a broken envelope gets an error status."""
+    """Return a reply's HTTP status. In a session, 404 means that it is gone, so only a broken envelope gets one."""
     code = reply["error"]["code"] if isinstance(reply, dict) and "error" in reply else None
     if code is None or (in_session and code != jsonrpc.INVALID_REQUEST):
         return 200
     return _STATUSES.get(code, 400)
 
 
-class Stream:
-    """An outlet for the dispatcher, and an ASGI response.
+class Stream(Outlet):
+    """The response to one request: plain JSON if the reply comes first, and otherwise server-sent events.
 
-    The status line waits for the first message, because some errors must be sent with a 400.
+    It is an ASGI application. The status line waits for the first message, because some errors need a 400.
     """
 
     def __init__(self, in_session: bool, accept: str = "*/*", starts_at_once: bool = False) -> None:
         self.on_disconnect: Callable[[], None] = lambda: None
+        self.on_finish: Callable[[], object] = lambda: None
         self.challenge: Callable[[Reply], dict[str, str] | None] = lambda reply: None
         self._in_session = in_session
         self._accepts_events = "text/event-stream" in accept or "/*" in accept
@@ -62,8 +61,8 @@ class Stream:
         self._starts_at_once = starts_at_once
         self._events: deque[bytes] = deque()
         self._backlog_bytes = 0
-        self._reply: Reply = None
-        self._changed = anyio.Event()
+        self.reply: Reply = None
+        self._changed = asyncio.Event()
         self.is_over = False
 
     def send(self, message: Json) -> None:
@@ -74,11 +73,12 @@ class Stream:
             self._backlog_bytes += len(self._events[-1])
             self._changed.set()
 
-    def room(self) -> int | None:
+    def max_result_bytes(self) -> int | None:
         return _LARGEST_EVENT - _ENVELOPE_BYTES if self._is_events else None
 
-    def whole_response(self, reply: Reply, headers: dict[str, str] | None = None) -> Response:
-        """For a reply that nothing came before. A client that accepts only events gets it as one."""
+    def whole_response(self, headers: dict[str, str] | None = None) -> Response:
+        """Return the response for a reply that nothing came before. A client that accepts only events gets one."""
+        reply = self.reply
         if challenge := self.challenge(reply):
             return json_response(reply, 403, challenge)
         status = _status_of(reply, self._in_session)
@@ -86,27 +86,26 @@ class Stream:
             return Response(_event(reply), status, headers, "text/event-stream")
         return json_response(reply, status, headers)
 
-    async def wait_until_reading(self) -> None:
-        """Each request has a connection of its own, which is dropped if it stalls."""
-
-    def finish(self, reply: Reply = None) -> None:
-        self._reply, self.is_over = reply, True
+    def finish(self, reply: Reply) -> None:
+        self.reply, self.is_over = reply, True
         self._changed.set()
+        self.on_finish()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def notice_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             if not self.is_over:
-                self.finish()
+                self.is_over = True
+                self._changed.set()
                 self.on_disconnect()
 
         watcher = asyncio.create_task(notice_disconnect())  # much cheaper than a task group
         try:
             if not self._starts_at_once:
                 await self._changed.wait()
-            if self._reply and not self._events:
-                await self.whole_response(self._reply)(scope, receive, send)
+            if self.reply and not self._events:
+                await self.whole_response()(scope, receive, send)
             else:
                 await self._stream(send)
         finally:
@@ -115,11 +114,11 @@ class Stream:
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
         while not self.is_over:
-            self._changed = anyio.Event()
+            self._changed.clear()
             await send({"type": "http.response.body", "body": self._take() or b":\n\n", "more_body": True})
-            with anyio.move_on_after(_KEEP_ALIVE_SECONDS):
-                await self._changed.wait()
-        await send({"type": "http.response.body", "body": self._take() + (_event(self._reply) if self._reply else b"")})
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _KEEP_ALIVE_SECONDS)
+        await send({"type": "http.response.body", "body": self._take() + (_event(self.reply) if self.reply else b"")})
 
     def _take(self) -> bytes:
         events = b"".join(self._events)
@@ -132,10 +131,9 @@ def _event(message: Json | list[Json]) -> bytes:
     return b"event: message\ndata: " + jsonrpc.encode(message) + b"\n\n"
 
 
-_IDLE_SECONDS = 3600.0
-
-
 class HttpSession:
+    """The session of one handshake client."""
+
     def __init__(self, server: Server, caller: Caller) -> None:
         self.id = secrets.token_urlsafe(24)
         self.dispatcher = Dispatcher(server, caller, self._notify)
@@ -149,7 +147,7 @@ class HttpSession:
         return bool(self._stream and not self._stream.is_over)
 
     def listen(self, caller: Caller) -> Stream:
-        """The stream for messages that belong to no request. A new one replaces the old."""
+        """Open the stream for messages that belong to no request. It replaces any older one."""
         self.stop_listening()
         self.listener = caller
         self._stream = Stream(in_session=True, starts_at_once=True)
@@ -165,7 +163,7 @@ class HttpSession:
 
     def stop_listening(self) -> None:
         if self._stream:
-            self._stream.finish()
+            self._stream.finish(None)
 
     def _notify(self, message: Json) -> None:
         if self._stream:
@@ -173,6 +171,8 @@ class HttpSession:
 
 
 class Sessions:
+    """All the sessions, bounded in number and in idle time."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._by_id: dict[str, HttpSession] = {}  # least recently used first
@@ -185,7 +185,7 @@ class Sessions:
         return list(self._by_id.values())
 
     def add(self, session: HttpSession) -> None:
-        """Room is made at the cost of whoever has the most. A caller's first session always gets in."""
+        """Add a session. Room is made at the cost of whoever has the most. A caller's first always gets in."""
         if len(self._by_id) >= self._limit:
             held = Counter(each.name for each in self._by_id.values())
             may_lose = {name for name in held if name == session.name or held[name] > held[session.name]}
@@ -218,17 +218,19 @@ class Sessions:
         session.dispatcher.cancel_all()
 
 
-_LOOK_SECONDS = 0.5
-
-
 class Running(NamedTuple):
+    """A request that has not been answered yet."""
+
     dispatcher: Dispatcher
     caller: Caller
     is_in_session: bool
 
 
 async def enforce_revocation(authority: Authority, sessions: Sessions, running: Iterable[Running]) -> None:
-    """A withdrawn token loses everything. An expired one loses only its streams, as its client will have a new one."""
+    """End what is still open once its token no longer holds, since a token is checked only when a request arrives.
+
+    A revoked token loses everything. An expired one loses only its streams, as its client will have a new one.
+    """
     doubted: set[Grant] = set()
     while True:
         await authority.refresh()
@@ -247,7 +249,7 @@ async def enforce_revocation(authority: Authority, sessions: Sessions, running: 
                 dispatcher.cancel_all()
             elif _has_expired(caller) and not is_in_session:
                 dispatcher.end_input()
-        await anyio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_REVOCATION_CHECK_SECONDS)
 
 
 def _has_expired(caller: Caller) -> bool:

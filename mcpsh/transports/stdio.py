@@ -1,4 +1,4 @@
-"""The stdio transport. The wire moves off descriptors 0 and 1 first, so nothing else can write to it."""
+"""The stdio transport: one JSON-RPC message a line."""
 
 import asyncio
 import os
@@ -10,15 +10,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-import anyio
-from anyio.abc import TaskGroup
-
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
-from mcpsh.server.dispatcher import Dispatcher, Pending, Reply
+from mcpsh.server.dispatcher import Dispatcher
 from mcpsh.server.server import Server
 from mcpsh.wire import jsonrpc
-from mcpsh.wire.jsonrpc import LineFramer, RpcError
+from mcpsh.wire.jsonrpc import LineFramer, Outlet, Reply, RpcError
 
 _MAX_BACKLOG_BYTES = 16 * 2**20  # past this, no new work starts until the client reads
 _LAST_WORDS_SECONDS = 3.0
@@ -26,6 +23,7 @@ _PROBE_SECONDS = 1.0
 
 
 def take_wire() -> tuple[int, int]:
+    """Move stdin and stdout to new descriptors and return those, so that nothing else can use the client's streams."""
     source, sink = os.dup(0), os.dup(1)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
@@ -33,13 +31,41 @@ def take_wire() -> tuple[int, int]:
     return source, sink
 
 
+async def serve(server: Server, wire: tuple[int, int], stop: asyncio.Event) -> None:
+    """Serve until stdin has ended and all is answered, or until soon after `stop` is set or the client has gone."""
+    writer = _StdoutWriter(wire[1], stop.set)
+    dispatcher = Dispatcher(server, server.owner, writer.send)
+    reader = _StdinReader(wire[0], writer, dispatcher)
+
+    async def answer_all() -> None:
+        await reader.read_to_end()
+        dispatcher.end_input()
+        await dispatcher.wait_until_idle()
+        await writer.flush()
+
+    answering, stopping = asyncio.create_task(answer_all()), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([answering, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not answering.done():
+            reader.stop()
+            server.stop()
+            await asyncio.wait([answering], timeout=_LAST_WORDS_SECONDS)
+        if answering.done():
+            answering.result()
+    finally:
+        answering.cancel()
+        stopping.cancel()
+        dispatcher.cancel_all()
+        writer.close()
+
+
 def can_be_polled(descriptor: int) -> bool:
-    """Not a plain file or /dev/null: epoll refuses those, and kqueue never tells of their end."""
+    """Return False for a plain file or /dev/null: epoll refuses those, and kqueue never tells of their end."""
     mode = os.fstat(descriptor).st_mode
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(descriptor)
 
 
-class _StdoutWriter:
+class _StdoutWriter(Outlet):
     """Writes without blocking, so that cancellations and signals get through while the client is not reading."""
 
     def __init__(self, descriptor: int, on_reader_gone: Callable[[], None]) -> None:
@@ -48,7 +74,7 @@ class _StdoutWriter:
         self._loop = asyncio.get_running_loop()
         self._backlog: deque[memoryview] = deque()
         self._backlog_bytes = 0
-        self._emptied = anyio.Event()
+        self._emptied = asyncio.Event()
         self._was_blocking = os.get_blocking(descriptor)
         mode = os.fstat(descriptor).st_mode
         if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):  # not a terminal, whose flags the user's shell shares
@@ -59,10 +85,14 @@ class _StdoutWriter:
     def is_backed_up(self) -> bool:
         return self._backlog_bytes > _MAX_BACKLOG_BYTES
 
-    def send(self, message: Json | list[Json]) -> None:
-        if self.is_backed_up and isinstance(message, dict) and "id" not in message:
-            return  # a notification: a tool can make those without end
-        data = jsonrpc.encode(message) + b"\n"
+    def send(self, message: Json) -> None:
+        if "id" in message or not self.is_backed_up:  # a tool can make notifications without end
+            self.finish(message)
+
+    def finish(self, reply: Reply) -> None:
+        if not reply:
+            return
+        data = jsonrpc.encode(reply) + b"\n"
         self._backlog.append(memoryview(data))
         self._backlog_bytes += len(data)
         if len(self._backlog) == 1:
@@ -70,11 +100,8 @@ class _StdoutWriter:
             if self._backlog:
                 self._loop.add_writer(self._descriptor, self._on_writable)
 
-    def room(self) -> None:
-        """A line may be of any length."""
-
     async def wait_until_reading(self) -> None:
-        if self.is_backed_up:
+        if self._backlog_bytes > _MAX_BACKLOG_BYTES:
             await self.flush()
 
     async def flush(self) -> None:
@@ -82,6 +109,7 @@ class _StdoutWriter:
             await self._emptied.wait()
 
     def close(self) -> None:
+        self._loop.remove_writer(self._descriptor)
         os.set_blocking(self._descriptor, self._was_blocking)
 
     def _on_writable(self) -> None:
@@ -89,16 +117,17 @@ class _StdoutWriter:
         if not self._backlog:
             self._loop.remove_writer(self._descriptor)
             self._emptied.set()
-            self._emptied = anyio.Event()
+            self._emptied = asyncio.Event()
 
     def _write(self) -> None:
         try:
             while self._backlog:
                 written = os.write(self._descriptor, self._backlog[0])
                 self._backlog_bytes -= written
-                self._backlog[0] = self._backlog[0][written:]
-                if not self._backlog[0]:
+                if written == len(self._backlog[0]):
                     self._backlog.popleft()
+                else:
+                    self._backlog[0] = self._backlog[0][written:]
         except BlockingIOError:
             pass
         except OSError:
@@ -107,53 +136,53 @@ class _StdoutWriter:
             self._on_reader_gone()
 
     def _wait_for_hangup(self, mode: int) -> None:
-        """Otherwise only the next write would show that the reader is gone."""
+        """Watch, in a thread, for the client to close its end. Otherwise only the next write would show it."""
         waiter = select.poll()
         waiter.register(self._descriptor, select.POLLHUP)
         if not any(events & (select.POLLHUP | select.POLLERR) for _, events in waiter.poll()):
             return
         with suppress(OSError):  # macOS says POLLHUP also when the peer has only stopped writing to a socket
             while stat.S_ISSOCK(mode):
-                self._probe()
+                with suppress(BlockingIOError):
+                    os.write(self._descriptor, b"")  # this raises OSError once the peer has stopped reading
+                time.sleep(_PROBE_SECONDS)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._on_reader_gone)
 
-    def _probe(self) -> None:
-        """Writing nothing raises OSError once the peer has stopped reading."""
-        with suppress(BlockingIOError):
-            os.write(self._descriptor, b"")
-        time.sleep(_PROBE_SECONDS)
-
 
 class _StdinReader:
-    """Passes on each message as it arrives, and pauses while the client is not reading its replies."""
+    """Passes each message to the dispatcher as it arrives, and pauses while the client is not reading its replies."""
 
-    def __init__(self, descriptor: int, writer: _StdoutWriter, dispatcher: Dispatcher, requests: TaskGroup) -> None:
+    def __init__(self, descriptor: int, writer: _StdoutWriter, dispatcher: Dispatcher) -> None:
         self._descriptor = descriptor
         self._writer = writer
         self._dispatcher = dispatcher
-        self._requests = requests
         self._framer = LineFramer()
-        self._paused = anyio.Event()
+        self._paused = asyncio.Event()
         self._at_end = False
         self._fault: Exception | None = None
 
     async def read_to_end(self) -> None:
         loop, is_always_ready = asyncio.get_running_loop(), not can_be_polled(self._descriptor)
         while not self._at_end:
-            await self._writer.wait_until_reading()
-            self._paused = anyio.Event()
+            self._paused.clear()
             if is_always_ready:
                 self._read()
-                await anyio.sleep(0)
-                continue
-            loop.add_reader(self._descriptor, self._read)
-            try:
-                await self._paused.wait()
-            finally:
-                loop.remove_reader(self._descriptor)
+                await asyncio.sleep(0)
+            else:
+                loop.add_reader(self._descriptor, self._read)
+                try:
+                    await self._paused.wait()
+                finally:
+                    loop.remove_reader(self._descriptor)
+            if not self._at_end:
+                await self._writer.wait_until_reading()
         if self._fault:
             raise McpshError(f"cannot take in a message: {self._fault!r}", "Check the server's memory limit.")
+
+    def stop(self) -> None:
+        self._at_end = True
+        self._paused.set()
 
     def _read(self) -> None:
         try:
@@ -162,56 +191,22 @@ class _StdinReader:
             return
         except OSError:
             chunk = b""
-        self._at_end = not chunk
         try:
             for line in self._framer.feed(chunk or b"\n"):
-                reply = self._accept(line)
-                if callable(reply):
-                    self._requests.start_soon(self._finish, reply, name="request")
-                elif reply:
-                    self._writer.send(reply)
+                self._accept(line)
         except Exception as error:  # such as MemoryError. The event loop would only log it, and a request is lost
-            self._fault, self._at_end = error, True
-        if self._at_end or self._writer.is_backed_up:
+            self._fault = error
+        if self._fault or not chunk:
+            self.stop()
+        elif self._writer.is_backed_up:
             self._paused.set()
 
-    def _accept(self, line: bytes | RpcError) -> Reply | Pending:
+    def _accept(self, line: bytes | RpcError) -> None:
         try:
-            return (
-                line.reply()
-                if isinstance(line, RpcError)
-                else self._dispatcher.accept(jsonrpc.decode(line), self._writer)
-            )
+            if isinstance(line, RpcError):
+                raise line
+            message = jsonrpc.decode(line)
         except RpcError as error:
-            return error.reply()
-
-    async def _finish(self, pending: Pending) -> None:
-        if reply := await pending():
-            self._writer.send(reply)
-
-
-async def serve(server: Server, wire: tuple[int, int], stop: anyio.Event) -> None:
-    """Return when stdin has ended and all is answered, or soon after `stop` is set or stdout's reader goes."""
-    source, sink = wire
-    writer = _StdoutWriter(sink, stop.set)
-    dispatcher = Dispatcher(server, server.owner, writer.send)
-    reading = anyio.CancelScope()
-
-    async def wind_down() -> None:
-        await stop.wait()
-        reading.cancel()
-        server.stop()
-        await anyio.sleep(_LAST_WORDS_SECONDS)
-        everything.cancel_scope.cancel()
-
-    try:
-        async with anyio.create_task_group() as everything:
-            everything.start_soon(wind_down)
-            async with anyio.create_task_group() as requests:
-                with reading:
-                    await _StdinReader(source, writer, dispatcher, requests).read_to_end()
-                dispatcher.end_input()
-            await writer.flush()
-            everything.cancel_scope.cancel()
-    finally:
-        writer.close()
+            self._writer.finish(error.reply())
+        else:
+            self._dispatcher.accept(message, self._writer)

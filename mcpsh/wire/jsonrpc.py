@@ -1,14 +1,10 @@
-"""JSON-RPC 2.0 envelopes and error codes.
-
-Splits a byte stream into one message a line, without ever holding more than the limit.
-"""
+"""JSON-RPC 2.0: its envelopes and error codes, and messages as lines of bytes."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
-
-import msgspec
+from typing import Any, NamedTuple
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import MAX_MESSAGE_BYTES, Json
@@ -24,9 +20,10 @@ MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 
 Id = str | int
+Reply = Json | list[Json] | None  # a list answers a batch, and None a notification or a cancelled request
 EDGE_BYTES = 1024  # how much of each end of an unparsed message is searched for its id
 
-_LINE_ENDS_TO_SOME = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+_OTHER_LINE_ENDS = "\x85\u2028\u2029"  # some clients split lines at these too
 _SCALAR = rb'(?:"(?:[^"\\]|\\.)*"|-?\d+)'
 _MEMBER = rb'\s*"\w+"\s*:\s*' + _SCALAR + rb"\s*"
 _ID = rb'\s*"id"\s*:\s*(' + _SCALAR + rb")\s*"
@@ -34,16 +31,28 @@ _ID_FIRST = rb"\s*\{(?:" + _MEMBER + rb",)*" + _ID + rb"[,}]"
 _ID_LAST = rb"," + _ID + rb"(?:," + _MEMBER + rb")*\}\s*\Z"
 
 
-class Outlet(Protocol):
-    """Where a transport takes messages for the client."""
+class Outlet(ABC):
+    """The way back to the client for one message, which a transport provides."""
 
-    def send(self, message: Json) -> None: ...
-    async def wait_until_reading(self) -> None: ...
-    def room(self) -> int | None:
-        """The most bytes that a result's content may take from now on, if there is a limit."""
+    @abstractmethod
+    def send(self, message: Json) -> None:
+        """Send a notification or a request of ours, before the reply."""
+
+    @abstractmethod
+    def finish(self, reply: Reply) -> None:
+        """Send the reply, if there is one."""
+
+    def max_result_bytes(self) -> int | None:
+        """Return the most bytes that a result's content may take from now on, if there is a limit."""
+        return None
+
+    async def wait_until_reading(self) -> None:  # noqa: B027
+        """Wait until the client has taken enough of what it was sent."""
 
 
 class RpcError(Exception):
+    """A protocol fault, which is sent as a JSON-RPC error."""
+
     def __init__(self, code: int, message: str, data: Json | None = None, id: Id | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -58,11 +67,7 @@ class Request(NamedTuple):
     id: Id | None  # None in a notification
     method: str
     params: Any
-
-    @property
-    def meta(self) -> Json:
-        meta = self.params.get("_meta") if isinstance(self.params, dict) else None
-        return meta if isinstance(meta, dict) else {}
+    meta: Json  # the `_meta` of its params, or {}
 
 
 class Response(NamedTuple):
@@ -71,6 +76,7 @@ class Response(NamedTuple):
 
 
 def decode(data: bytes) -> Any:
+    """Return the JSON value of a message. Raises RpcError."""
     try:
         return jsontext.parse(data.decode().removeprefix("\ufeff"))
     except jsontext.TooDeep as error:
@@ -84,14 +90,16 @@ def decode(data: bytes) -> Any:
 
 
 def encode(message: Json | list[Json]) -> bytes:
-    """msgspec is ten times as fast as Python's encoder, but cannot write a lone surrogate or a subclass of str."""
-    try:
-        data = msgspec.json.encode(message)
-    except (UnicodeEncodeError, TypeError):
-        return jsontext.compact_ascii(message).encode()
-    for character, escape in () if data.isascii() else _LINE_ENDS_TO_SOME.items():
-        data = data.replace(character, escape)
-    return data
+    """Return a message as one line of UTF-8, without the newline."""
+    line = jsontext.compact(message)
+    for character in () if line.isascii() else _OTHER_LINE_ENDS:
+        line = line.replace(character, f"\\u{ord(character):04x}")
+    return line.encode(errors="backslashreplace")  # which writes a lone surrogate just as JSON escapes it
+
+
+def meta_of(params: Any) -> Json:
+    meta = params.get("_meta") if isinstance(params, dict) else None
+    return meta if isinstance(meta, dict) else {}
 
 
 def too_large(head: bytes, tail: bytes) -> RpcError:
@@ -99,7 +107,7 @@ def too_large(head: bytes, tail: bytes) -> RpcError:
 
 
 def _find_id(head: bytes, tail: bytes) -> Id | None:
-    """Clients put the id before the params or after them, so it can be read without parsing those."""
+    """Find the id of a message that cannot be parsed. Clients put it before the params or after them."""
     found = re.match(_ID_FIRST, head[:EDGE_BYTES]) or re.search(_ID_LAST, tail[-EDGE_BYTES:])
     with suppress(ValueError):
         return as_id(jsontext.parse(found[1].decode())) if found else None
@@ -111,11 +119,12 @@ def as_id(value: Any) -> Id | None:
 
 
 def read(message: Any) -> Request | Response:
+    """Return what a decoded message is. Raises RpcError."""
     if not isinstance(message, dict):
         raise RpcError(INVALID_REQUEST, "Invalid request: a message must be a JSON object.")
-    id, method = as_id(message.get("id")), message.get("method")
+    id, method, params = as_id(message.get("id")), message.get("method"), message.get("params")
     if isinstance(method, str) and "id" not in message:
-        return Request(None, method, message.get("params"))
+        return Request(None, method, params, meta_of(params))
     if "method" not in message and ("result" in message or "error" in message):
         return Response(id, message.get("result"))
     if message.get("jsonrpc") != "2.0":
@@ -124,7 +133,7 @@ def read(message: Any) -> Request | Response:
         raise RpcError(INVALID_REQUEST, 'Invalid request: "method" must be a string.', id=id)
     if id is None:
         raise RpcError(INVALID_REQUEST, 'Invalid request: "id" must be a string or an integer.')
-    return Request(id, method, message.get("params"))
+    return Request(id, method, params, meta_of(params))
 
 
 def notification(method: str, params: Json) -> Json:
@@ -132,13 +141,15 @@ def notification(method: str, params: Json) -> Json:
 
 
 class LineFramer:
+    """Splits a byte stream into one message a line, without ever holding more than the limit."""
+
     def __init__(self, limit: int = MAX_MESSAGE_BYTES) -> None:
         self._limit = limit
         self._line = bytearray()
         self._oversize_head: bytes | None = None  # while set, `_line` keeps only the latest bytes
 
     def feed(self, chunk: bytes) -> Iterator[bytes | RpcError]:
-        """Each line that the chunk completes, less blank ones, or the error for a line over the limit."""
+        """Yield each line that the chunk completes, less blank ones, or the error for a line over the limit."""
         *ends, start = chunk.split(b"\n")
         for end in ends:
             self._add(end)

@@ -15,17 +15,17 @@ from tests.support.sandboxes import open_place
 from tests.support.servers import KIT, Stdio, eventually, meet, pid_in
 
 
-def resident_of(server):
+def shell_of(server):
     return psutil.Process(int(server.run("echo $$").text))
 
 
-def foreman_with_two_idle_lanes(server):
-    lane = int(server.run("sh -c 'ps -o ppid= -p $PPID'; true").text)
-    foreman = psutil.Process(lane).parent()
+def fork_server_with_two_idle_slots(server):
+    slot = int(server.run("sh -c 'ps -o ppid= -p $PPID'; true").text)
+    fork_server = psutil.Process(slot).parent()
     for id in [server.start_call("run", code=meet('"$MCP_CALL_TMPDIR/.."', 2)) for _ in range(2)]:
         server.finish(id)
-    eventually(lambda: len(foreman.children()) == 2 and len(foreman.children(recursive=True)) == 4)
-    return foreman
+    eventually(lambda: len(fork_server.children()) == 2 and len(fork_server.children(recursive=True)) == 4)
+    return fork_server
 
 
 def recovers(server):
@@ -35,8 +35,8 @@ def recovers(server):
     )
 
 
-@pytest.mark.parametrize("victim", ["worker", "lane"])
-def test_a_killed_worker_or_lane(serve, tmp_path, victim):
+@pytest.mark.parametrize("victim", ["worker", "slot"])
+def test_a_killed_worker_or_slot(serve, tmp_path, victim):
     with serve(KIT) as server:
         id = server.start_call("run", code=f"echo run >>{tmp_path}/runs; file={tmp_path}/pid tool_hang")
         worker = psutil.Process(pid_in(tmp_path / "pid")).parent()
@@ -47,16 +47,16 @@ def test_a_killed_worker_or_lane(serve, tmp_path, victim):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-def test_killed_idle_lanes_and_workers(serve, depth):
+def test_killed_idle_slots_and_workers(serve, depth):
     with serve(KIT) as server:
-        for lane in foreman_with_two_idle_lanes(server).children():
-            (lane if depth == 1 else lane.children()[0]).kill()
+        for slot in fork_server_with_two_idle_slots(server).children():
+            (slot if depth == 1 else slot.children()[0]).kill()
         assert recovers(server)
 
 
 def test_a_killed_resident_shell_is_replaced_and_running_calls_finish(serve, tmp_path):
     with serve(KIT) as server:
-        old = resident_of(server)
+        old = shell_of(server)
         id = server.start_call(
             "run", code=f"cd {tmp_path}; echo run >>runs; until [ -e go ]; do sleep 0.02; done; echo done"
         )
@@ -64,7 +64,7 @@ def test_a_killed_resident_shell_is_replaced_and_running_calls_finish(serve, tmp
         old.kill()
         assert {server.finish(each).text for each in [server.start_call("count") for _ in range(8)]} == {"1"}
         server.logged(level="WARNING")
-        assert resident_of(server) != old
+        assert shell_of(server) != old
         (tmp_path / "go").touch()
         assert server.finish(id).text == "done"
         eventually(lambda: len(list(server.temporary.iterdir())) == 1)
@@ -74,7 +74,7 @@ def test_a_killed_resident_shell_is_replaced_and_running_calls_finish(serve, tmp
 def test_a_restart_that_fails_is_tried_again(write, tmp_path):
     script = write("[ ! -e broken ] || exit 1\ntool_count() { echo 1; }\ntool_run() { echo $$; }")
     with Stdio(script, "--cwd", tmp_path) as server:
-        resident = resident_of(server)
+        resident = shell_of(server)
         write("", "broken")
         resident.kill()
         server.logged(level="WARNING")
@@ -93,7 +93,7 @@ def test_a_cleaner_deletes_the_temporary_folder(serve, tmp_path, what):
         [folder] = server.temporary.iterdir()
         if what == "folder":
             shutil.rmtree(folder)
-        for file in folder.glob("lane-*"):
+        for file in folder.glob("slot-*"):
             file.unlink()
         (tmp_path / "go").touch()
         assert server.finish(id).text == "done"
@@ -141,7 +141,7 @@ def test_descriptors_run_out():
         }
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
         assert recovers(server) and not server.programs()
-        eventually(lambda: not list(server.temporary.glob("*/rubbish-*")))
+        eventually(lambda: not list(server.temporary.glob("*/used-*")))
 
 
 def test_fork_fails():
@@ -149,19 +149,19 @@ def test_fork_fails():
     # The limit does not bind root.
     with open_place(as_nobody=True) as place, place.serve(shutil.copy(KIT, place / "app")) as server:
         assert server.run("ulimit -Su 1; /bin/true; /bin/true").code == "internal_error"
-        foreman = foreman_with_two_idle_lanes(server)
-        for shell in (foreman, *foreman.children()):
+        fork_server = fork_server_with_two_idle_slots(server)
+        for shell in (fork_server, *fork_server.children()):
             subprocess.run([*place.as_user, needs.program("prlimit"), f"--pid={shell.pid}", "--nproc=1:"], check=True)
         results = [server.call("count") for _ in range(3)]
         assert [result.text for result in results[:2]] == ["1", "1"]  # their workers were forked ahead
         assert (results[2].code, results[2].failure["retryable"]) == ("retryable_transient_error", True)
-        subprocess.run([*place.as_user, "prlimit", f"--pid={foreman.pid}", "--nproc=10000:"], check=True)
+        subprocess.run([*place.as_user, "prlimit", f"--pid={fork_server.pid}", "--nproc=10000:"], check=True)
         assert recovers(server)
 
 
-def test_a_killed_foreman_is_replaced_along_with_its_shell(serve, tmp_path):
+def test_a_killed_fork_server_is_replaced_along_with_its_shell(serve, tmp_path):
     with serve(KIT) as server:
-        foreman_with_two_idle_lanes(server).kill()
+        fork_server_with_two_idle_slots(server).kill()
         ids = [server.start_call("run", code=f"{meet(tmp_path, 4)}; echo met") for _ in range(4)]
         assert {server.finish(id).text for id in ids} == {"met"}
 
@@ -176,4 +176,4 @@ def test_threads_run_out(tmp_path):
         assert server.run("exec > >(sleep 0.3; cat); echo late").text == "late"
         assert server.run("sleep 1000 & sleep 1000", "brief").code == "timeout"
         assert not server.programs()
-        eventually(lambda: not list(server.temporary.glob("*/rubbish-*")))
+        eventually(lambda: not list(server.temporary.glob("*/used-*")))

@@ -33,7 +33,7 @@ def test_a_clean_up_idiom_stays_in_its_call(kit_on_each_bash, tmp_path, idiom):
     hanging = [server.start_call("hang", file=str(tmp_path / name)) for name in "ab"]
     children = [pid_in(tmp_path / name) for name in "ab"]
     jobs = [int(server.run("sleep 1000 >/dev/null 2>&1 & echo $!").text) for _ in range(2)]
-    for id in [server.start_call("run", code=idiom) for _ in range(4)]:  # on used lanes and on new ones
+    for id in [server.start_call("run", code=idiom) for _ in range(4)]:  # on used slots and on new ones
         server.finish(id)
     assert all(map(is_alive, children + jobs))
     for pid in children + jobs:
@@ -62,7 +62,7 @@ def test_programs_can_be_interrupted_though_the_host_was_started_as_a_job(serve)
 @pytest.mark.parametrize("padding", [0, 100_000])
 def test_arguments_are_not_left_in_a_file(kit_on_each_bash, padding):
     kit_on_each_bash.call("echo", text=f"pin-4711{' ' * padding}pin-4711")
-    search = 'cat "$MCP_CALL_TMPDIR"/../lane-*.request 2>/dev/null | grep -ac "pin-47[1]1" || true'
+    search = 'cat "$MCP_CALL_TMPDIR"/../slot-*.request 2>/dev/null | grep -ac "pin-47[1]1" || true'
     assert kit_on_each_bash.run(search).text == "0"
 
 
@@ -77,7 +77,7 @@ def test_nothing_outlives_a_host_whose_whole_tree_is_killed(serve, tmp_path):
         eventually(lambda: not is_alive(child))
 
 
-def test_a_lane_can_reach_every_state_and_be_closed_in_each():
+def test_a_slot_can_reach_every_state_and_be_closed_in_each():
     reached = {SlotState.ORDERED}
     while new := {after for (before, _), after in TRANSITIONS.items() if before in reached} - reached:
         reached |= new

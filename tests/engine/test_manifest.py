@@ -168,7 +168,7 @@ def test_the_place_of_a_failure_after_a_long_loop(bash, write, monkeypatch):
 )
 def test_what_a_second_copy_could_clash_with(bash, write, legacy, code, holds):
     environment = legacy if MAIN in code else {}
-    assert load(write(f"{TOOL}\n{code}"), bash, **environment).holds_resources is holds
+    assert load(write(f"{TOOL}\n{code}"), bash, **environment).manifest.holds_resources is holds
 
 
 def test_a_lock_is_free_for_the_next_version(serve, write, tmp_path):

@@ -20,7 +20,7 @@ def server(kit_on_each_bash):
     yield server
     assert server.call("echo", text="still here").text == "still here"
     eventually(lambda: not server.programs())
-    # Two lanes of four descriptors and four files each may stay.
+    # Two slots of four descriptors and four files each may stay.
     eventually(lambda: len(list(server.temporary.glob("*/*"))) <= 8)
     eventually(lambda: psutil.Process(server.process.pid).num_fds() <= 24)
 
@@ -67,7 +67,7 @@ def test_each_call_has_a_private_folder_that_is_removed(server):
     code = 'cd "$MCP_CALL_TMPDIR" && ls -A && mkdir -p a/b && chmod 500 a && ls -ld . | cut -c1-10 && pwd'
     mode, folder = server.run(code).text.split("\n")
     assert mode == "drwx------"
-    assert not Path(folder).exists()
+    eventually(lambda: not Path(folder).exists())  # just after the reply
 
 
 @pytest.mark.parametrize("mess", ["touch .left", "chmod 755 .", "rmdir $PWD; ln -s /tmp $PWD"])

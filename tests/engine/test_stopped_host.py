@@ -58,16 +58,16 @@ def test_a_load(write, tmp_path):
 
 def test_a_fork(tmp_path):
     with Stdio(KIT) as server:
-        foreman = psutil.Process(int(server.run("sh -c 'ps -o ppid= -p $PPID'; true").text)).parent()
+        fork_server = psutil.Process(int(server.run("sh -c 'ps -o ppid= -p $PPID'; true").text)).parent()
         for id in [server.start_call("run", code=meet(tmp_path, 2)) for _ in range(2)]:
             server.finish(id)
-        eventually(lambda: len(foreman.children()) == 2 and len(foreman.children(recursive=True)) == 4)
-        lanes = set(server.temporary.glob("*/*.orders"))
-        foreman.suspend()
+        eventually(lambda: len(fork_server.children()) == 2 and len(fork_server.children(recursive=True)) == 4)
+        slots = set(server.temporary.glob("*/*.orders"))
+        fork_server.suspend()
         for _ in range(2):
             server.start_call("run", code="sleep 1000")
         id = server.start_call("count")
-        eventually(lambda: set(server.temporary.glob("*/*.orders")) - lanes)
+        eventually(lambda: set(server.temporary.glob("*/*.orders")) - slots)
         with stopped(server, 5.2):
-            foreman.resume()
+            fork_server.resume()
         assert server.finish(id).text == "1"

@@ -4,9 +4,8 @@ import json
 import subprocess
 import sys
 
-from mcpsh.calls.classify import Success
 from mcpsh.calls.elicitation import Answer
-from mcpsh.calls.failures import Failure
+from mcpsh.calls.failures import Failure, Success
 from mcpsh.jobs.database import MIGRATIONS
 from mcpsh.jobs.record import Ended, Job
 from tests.support.chaos import SCRIPT, Backdoor, Tasks

@@ -205,9 +205,9 @@ def test_the_calls_of_another_script(place):
         folder, shell = server.call("where").text.split()
         for code in (
             f"ls {folder}",
-            f"cat {folder}/lane-1.request",
-            f"echo x >>{folder}/lane-1.request",
-            f"echo f 1<>{folder}/lane-1.orders",
+            f"cat {folder}/slot-1.request",
+            f"echo x >>{folder}/slot-1.request",
+            f"echo f 1<>{folder}/slot-1.orders",
             f"echo x >{folder}/message-1-1",
             f"echo ready 0 0 >/proc/{shell}/fd/57",
             *[f"kill -0 {shell}"] * (not place.landlock),

@@ -67,24 +67,24 @@ def test_links_in_the_run_folder_lead_to_no_write_and_no_deletion(place):
             "ln -s $PWD/outside $TMPDIR/link",
             "rmdir $TMPDIR && ln -s $PWD/outside $TMPDIR",
             "ln -s $PWD/outside/file $TMPDIR.jobs",
-            "for n in {1..9}; do ln -s $PWD/outside $__mcpsh_folder/rubbish-$n; done",
-            "for n in {3..9}; do ln -s $PWD/outside/file $__mcpsh_folder/lane-$n.request; done",
+            "for n in {1..9}; do ln -s $PWD/outside $__mcpsh_folder/used-$n; done",
+            "for n in {3..9}; do ln -s $PWD/outside/file $__mcpsh_folder/slot-$n.request; done",
         ):
             server.run(code)
-        server.run("sleep 1000 & echo so that a new lane is needed")
+        server.run("sleep 1000 & echo so that a new slot is needed")
         assert server.run("echo on").text == "on"
         assert server.run("mv $__mcpsh_folder $__mcpsh_folder.gone")["isError"]
     assert [(each.name, each.read_text()) for each in (place / "outside").iterdir()] == [("file", PRIVATE)]
 
 
 def test_forged_pids_get_no_signal(place):
-    """The script keeps bash from starting its lanes, and announces another process as each lane, or as its worker."""
+    """The script keeps bash from starting its slots, and announces another process as each slot, or as its worker."""
     with subprocess.Popen(["sleep", "1000"], start_new_session=True) as other:
         try:
-            for events in ("lane", "lane worker"):
-                forge = "; ".join(f'echo "{event} $__mcpsh_lane {other.pid}" >&57' for event in events.split())
-                huge = 'echo "lane $__mcpsh_lane 99999999999999999999" >&57'
-                body = f'__mcpsh_run_lane() {{ exec 9<>"$1.orders"; {huge}; {forge}; sleep 1000; }}\n{RUN}'
+            for events in ("slot", "slot worker"):
+                forge = "; ".join(f'echo "{event} $__mcpsh_slot {other.pid}" >&57' for event in events.split())
+                huge = 'echo "slot $__mcpsh_slot 99999999999999999999" >&57'
+                body = f'__mcpsh_run_slot() {{ exec 9<>"$1.orders"; {huge}; {forge}; sleep 1000; }}\n{RUN}'
                 wrapper = shortened("mcpsh.shell.pool", _FORK_SECONDS=1)
                 with place.serve(place.script(body=body), "--timeout", "200ms", wrapper=wrapper) as server:
                     assert server.run(":")["isError"]
@@ -121,7 +121,7 @@ def test_the_host_reads_only_what_the_script_may(place, name, body):
     }.items():
         (place / "outside" / file).write_text(content)
     script = place.script("# @sandbox write=out", body)
-    done = place.command("list", script, "--json", status=0 if "icon" in name else 2)  # a wrong icon is only a warning
+    done = place.command("list", script, "--json", status=2)
     assert PRIVATE not in done.stdout + done.stderr and "data:" not in done.stdout
     assert "cannot " in done.stderr
 

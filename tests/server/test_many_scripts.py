@@ -150,25 +150,35 @@ def test_the_header_of_a_sourced_file_holds_for_its_functions(write):
         assert server.call("main").texts == ["0" * 100, "[]"]
 
 
-@pytest.mark.parametrize(("line", "status"), [("set -u", 0), ("", 2)])
-def test_a_wrong_tag_in_a_sourced_header_is_never_silent(write, line, status):
-    write(f"# @stderr hid\n{line}\ntool_a() {{ :; }}", "lib.sh")
-    assert (
-        "lib.sh:1: 'hid' is not a mode" in mcpsh("list", write('source "$MCP_SCRIPT_DIR/lib.sh"'), status=status).stderr
-    )
+@pytest.mark.parametrize(
+    ("library", "said"),
+    [
+        ("# @stderr hid\n", "lib.sh:1: 'hid' is not a mode"),
+        ("# @stderr hid\nset -u\n", "lib.sh:1: 'hid' is not a mode"),
+        ("# @requires bash 4.0 or later\nset -u\n", "lib.sh:1: @requires cannot check a version"),
+        ("# @env region\nset -u\n# @param region? string\n", "lib.sh:3: the parameter region has the name of an @env"),
+    ],
+)
+def test_a_wrong_tag_in_a_sourced_header_stops_the_load(write, library, said):
+    write(library + "tool_a() { :; }", "lib.sh")
+    assert said in mcpsh("list", write('source "$MCP_SCRIPT_DIR/lib.sh"'), status=2).stderr
 
 
-def test_a_sourced_header_that_meant_nothing_before_stops_nothing(write):
-    header = "# @requires bash 4.0 or later\n# @env region\nset -u\n"
-    write(header + "# @param region? string\ntool_a() { echo $region; }", "lib.sh")
-    ran = mcpsh("call", write('source "${0%/*}/lib.sh"'), "a", "region=eu")
-    assert ran.stdout == "eu\n" and "is prose" in ran.stderr and "hides the @env" in ran.stderr
-
-
-@pytest.mark.parametrize("stray", ["@progress 80% done", "@ok-status 1", "@title A\n# @title B\nset -u\n#"])
-def test_a_stray_newer_tag_leaves_the_header_in_force(write, stray):
+@pytest.mark.parametrize(
+    ("stray", "said"),
+    [
+        ("@progress 80% done", "tools.sh:2: '80% done' is not a mode"),
+        ("@ok-status 1\nset -u\n#", "tools.sh:2: @ok-status does nothing here"),
+        ("@title A\n# @title B\nset -u\n#", "tools.sh:3: @title is already given"),
+    ],
+)
+def test_a_stray_tag_in_the_header_stops_the_load(write, stray, said):
     script = write(f"# @env WORD default=kept\n# {stray}\n\ntool_a() {{ :; }}\ntool_b() {{ echo $WORD; }}")
-    assert mcpsh("call", script, "b").stdout == "kept\n"
+    assert said in mcpsh("list", script, status=2).stderr
+
+
+def test_a_scripts_opening_comment_may_describe_its_own_arguments(write):
+    assert load(write("# Usage.\n# @param $1 the folder\nset -u\ntool_a() { :; }")).spec.tools
 
 
 def test_the_header_of_a_library_that_serves_nothing_is_left_alone(write):

@@ -60,7 +60,7 @@ MIX = [
 
 
 def others_in_session(leader):
-    """The foreman is no child of the resident shell."""
+    """The fork server is no child of the resident shell."""
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
             if pid != leader and os.getsid(pid) == leader:
@@ -136,7 +136,7 @@ class Soak:
         self.pages += 1
 
     def kill_one_of(self, resident):
-        """The resident shell, its foreman, a lane, a worker or its program, whatever that is doing."""
+        """The resident shell, its fork server, a slot, a worker or its program, whatever that is doing."""
         with suppress(psutil.NoSuchProcess):  # an earlier kill may have ended them
             shell = psutil.Process(resident)
             if shell.ppid() == self.host.pid:
@@ -144,7 +144,7 @@ class Soak:
                 self.kills += 1
 
     def come_to_rest(self):
-        """Leave each script with a sound shell and two idle lanes. Gives the MB of the host and the largest shell."""
+        """Leave each script with a sound shell and two idle slots. Gives the MB of the host and the largest shell."""
         self.start(next(kind for kind in MIX if kind.then == "page"))
         self.wait_for_all_but(0)
         self.replace_the_victim()

@@ -90,21 +90,25 @@ def test_a_line_is_reported_while_the_tool_runs_and_a_flood_is_thinned(server, t
         ("@ok-status 1-3", "not a list of exit statuses"),
         ("@progess lines", "Write @progress."),
         ("@progress 50%", "not a mode"),
+        ("@aks x string Which?", "Write @ask."),
+        ("@ask x", "is not a question"),
+        ("@backgroud", "Write @background."),
+        ("@background soon", "not a mode"),
         ("@icon 🚀", "cannot read the icon"),
         ("@icon tools.sh", "no image"),
         ("@icon http://a.example/b.png", "https"),
         ("@website https://a.example", "Put it in the header."),
     ],
 )
-def test_a_wrong_use_of_these_tags_only_warns(write, tag, said):
-    script = write(f"# Does it.\n# {tag}\n# @readonly unlike @progress\ntool_a() {{ :; }}")
-    [warning] = load(script).spec.warnings
-    assert warning.where.line == 2 and said in str(warning)
-    assert "[load-warning]" in mcpsh("check", script).stdout
+def test_a_wrong_use_of_these_tags_stops_the_load(write, tag, said):
+    script = write(f"# Does it.\n# {tag}\n# @readonly\ntool_a() {{ :; }}")
+    refusal = mcpsh("list", script, status=2).stderr
+    assert "tools.sh:2: " in refusal and said in refusal and "\n  fix: " in refusal
+    assert "[load]" in mcpsh("check", script, status=1).stdout
 
 
-def test_the_same_words_in_older_scripts_keep_their_meaning(write):
-    header = "# A server.\n# @timeout 5\n# @progress half done\n\n"
+def test_words_that_are_only_like_a_key_or_a_header_keep_their_meaning(write):
+    header = "# A server.\n# @timeout 5\n\n"
     catalogue = load(write(f"{header}# @param x string flags=a,b are allowed\ntool_a() {{ :; }}")).spec
     assert catalogue.header.limits.timeout == 5
     assert catalogue.tools["a"].params[0].schema["description"] == "flags=a,b are allowed"

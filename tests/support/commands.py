@@ -1,5 +1,6 @@
 """Running mcpsh's commands as a user would."""
 
+import asyncio
 import json
 import os
 import pty
@@ -7,12 +8,19 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
-
-import anyio
+from types import SimpleNamespace
 
 from mcpsh.base.redactor import Redactor
+from mcpsh.calls.caller import Caller
+from mcpsh.calls.context import CallContext, Services
+from mcpsh.calls.result import RunResult
 from mcpsh.config import resolving
+from mcpsh.config.settings import Settings, StatedLimits
 from mcpsh.loading.loader import Loader
+from mcpsh.loading.script import LoadedScript, Tool
+from mcpsh.script.specs import Header, ScriptSpec
+from mcpsh.shell.launch import Launch
+from mcpsh.shell.manifest import Manifest
 
 MCPSH = str(Path(sys.executable).with_name("mcpsh"))
 
@@ -45,7 +53,7 @@ def load(script, bash="bash", **environment):
         await loaded.shell.close()
         return loaded
 
-    return anyio.run(load_and_close)
+    return asyncio.run(load_and_close())
 
 
 def in_terminal(*words, typed="", **env):
@@ -64,3 +72,12 @@ def in_terminal(*words, typed="", **env):
                 shown += chunk
     os.close(ours)
     return shown.decode()
+
+
+def run_without_bash(tool):
+    """The empty RunResult of a call of this ToolSpec, for tests of the host's half of the helpers."""
+    spec, shell = ScriptSpec(Header("test"), {tool.name: tool}, {}, {}, ()), SimpleNamespace(locate=Path)
+    shell.launch = Launch(tool.where.file, b"", "bash", Path(), {}, "", False)
+    script = LoadedScript(spec, shell, Manifest({}, {}, [], None, [], False), {}, None, StatedLimits(), None)
+    ctx = CallContext(Services(Settings()), Caller(), {}, False, {})
+    return RunResult(ctx, Tool(tool, script))

@@ -5,14 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcpsh.calls.caller import Caller, Grant
-from mcpsh.calls.limiter import Slots
-from mcpsh.transports.http_access import Shares
-from tests.support.servers import eventually, pid_in, shortened
+from mcpsh.calls.limiter import FairSemaphore
+from tests.support.servers import eventually, is_alive, pid_in, shortened
 from tests.support.team import TAKES_TASKS, Team, write_callers
-
-SHARES = "mcpsh.transports.http_access"
-ONE_AN_HOUR = 1 / 3600
 
 
 @pytest.fixture
@@ -25,19 +20,18 @@ def has(caller, line):
     return f"\n{line}.0\n" in caller.http(method="GET", path="/metrics")[2].decode()
 
 
-def keep_busy(caller):
-    for _ in range(4):
-        caller.start_call("run", code="hold all")
-    eventually(lambda: has(caller, "mcpsh_calls_running 4"))
-
-
-def test_a_flood_leaves_a_slot_and_a_queue_for_others(serve):
+def test_a_flood_fills_only_its_own_queue_and_another_caller_gets_the_next_slot(serve):
     with serve("--max-concurrent", "8", "--max-queued", "3") as server:
         ada, bob = server.caller("ada"), server.caller("bob")
-        flood = [ada.start_call("run", code="hold all; echo ada") for _ in range(10)]
-        eventually(lambda: has(bob, "mcpsh_calls_running 7") and has(bob, "mcpsh_calls_queued 3"))
+        flood = [ada.start_call("run", code="hold first; echo ada")]
+        eventually(lambda: has(bob, "mcpsh_calls_running 1"))
+        flood += [ada.start_call("run", code="hold all; echo ada") for _ in range(10)]
+        eventually(lambda: has(bob, "mcpsh_calls_running 8") and has(bob, "mcpsh_calls_queued 3"))
         assert ada.run("echo more").code == "server_busy"
-        assert bob.run("echo bob").text == "bob"
+        waiting = bob.start_call("run", code="echo bob")
+        eventually(lambda: has(bob, "mcpsh_calls_queued 4"))
+        server.release("first")
+        assert bob.finish(waiting).text == "bob"
         server.release("all")
         assert {ada.finish(id).text for id in flood} == {"ada"}
 
@@ -73,7 +67,7 @@ def test_a_flood_of_sessions_ends_only_its_own(serve):
 
 
 def test_a_flood_of_streams_leaves_connections(serve):
-    with serve(wrapper=shortened(SHARES, _MOST_OPEN=2)) as server:
+    with serve(wrapper=shortened("mcpsh.transports.http", _MOST_OPEN=2)) as server:
         ada = server.caller("ada")
         for _ in range(2):
             stream = ada.start("subscriptions/listen", notifications={})
@@ -83,57 +77,25 @@ def test_a_flood_of_streams_leaves_connections(serve):
         eventually(lambda: ada.status() == 200)
 
 
-def test_a_busy_caller_is_paced_only_once_another_has_come(serve, tmp_path):
-    with serve("--drain", "0.1", wrapper=shortened(SHARES, _PACE=ONE_AN_HOUR)) as server:
-        ada, bob = server.caller("ada"), server.caller("bob")
-        keep_busy(ada)
-        assert has(bob, "mcpsh_calls_running 4")  # a scraper is no company
-        assert [ada.run("echo alone").text for _ in range(3)] == ["alone"] * 3
-        assert bob.run("echo bob").text == "bob"
-        assert ada.run("echo this hour").text == "this hour"
-        waiting = ada.start_call("run", code="touch next-hour")
-        assert [bob.run("echo bob").text for _ in range(20)] == ["bob"] * 20
-        assert not (tmp_path / "next-hour").exists()
-        ada.hang_up(waiting)
-
-
-@pytest.mark.parametrize(
-    ("flags", "changes"),
-    [(("--caller-rate-limit", "1000"), {}), ((), {"_COMPANY_SECONDS": 1e-9})],
-    ids=["rate", "gone"],
-)
-def test_the_pace_yields_to_a_higher_rate_and_ends_when_the_others_have_gone(serve, flags, changes):
-    with serve(*flags, wrapper=shortened(SHARES, _PACE=ONE_AN_HOUR, **changes)) as server:
-        ada = server.caller("ada")
-        keep_busy(ada)
-        assert server.caller("bob").run("echo bob").text == "bob"
-        assert [ada.run("echo ada").text for _ in range(3)] == ["ada"] * 3
-        server.release("all")
-
-
-def test_paced_requests_keep_their_order_and_let_another_callers_pass():
-    shares, served = Shares(caller_rate=1000), []
-
-    async def request(name, number):
-        with shares.open_request(caller := Caller(Grant(name, frozenset()))):
-            await shares.wait_for_turn(caller)
-            served.append((name, number))
-            await anyio.sleep(0)
-
-    async def main():
-        await request("bob", 0)
-        async with anyio.create_task_group() as tasks:
-            for number in range(50):
-                tasks.start_soon(request, "ada", number)
-            tasks.start_soon(request, "bob", 1)
-
-    anyio.run(main)
-    assert [number for name, number in served if name == "ada"] == list(range(50))
-    assert served.index(("bob", 1)) < served.index(("ada", 10))
+def test_a_flooding_callers_cancellation_is_acted_on_while_its_other_calls_wait(serve, tmp_path):
+    with serve("--max-concurrent", "2") as server:
+        ada, bob = server.caller("ada", "2025-11-25"), server.caller("bob")
+        held = [ada.start_call("run", code=f"hold {name}") for name in "ab"]
+        pids = [pid_in(tmp_path / f"{name}.pid") for name in "ab"]
+        flood = [ada.start_call("run", code="hold all") for _ in range(50)]
+        eventually(lambda: has(bob, "mcpsh_calls_queued 50"))
+        waiting = bob.start_call("run", code="echo bob")
+        eventually(lambda: has(bob, "mcpsh_calls_queued 51"))
+        ada.cancel(held[0])
+        assert bob.finish(waiting).text == "bob"  # he gets the slot that came free, before all fifty
+        assert [is_alive(pid) for pid in pids] == [False, True]
+        for name in ("b", "all"):
+            server.release(name)
+        assert not any(ada.finish(id)["isError"] for id in flood)
 
 
 def test_a_flood_of_jobs_leaves_room_and_a_turn(serve, tmp_path):
-    with serve("--max-jobs", "4") as server:
+    with serve("--max-jobs", "3") as server:
         ada, bob = (server.caller(name, capabilities=TAKES_TASKS) for name in ("ada", "bob"))
         ada.call("job", code="hold first")
         pid_in(tmp_path / "first.pid")
@@ -150,11 +112,11 @@ def test_a_flood_of_jobs_leaves_room_and_a_turn(serve, tmp_path):
     st.integers(1, 20), st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 5), st.integers(0, 30)), max_size=60)
 )
 def test_no_slot_is_lost_or_given_twice(total, calls):
-    slots, inside = Slots(total, has_many_callers=True), []
+    slots, inside = FairSemaphore(total), []
 
     async def call(caller, steps):
-        if not slots.take_now(caller):
-            await slots.wait_for_one(caller)
+        if not slots.try_acquire(caller):
+            await slots.wait(caller)
         inside.append(caller)
         try:
             assert len(inside) <= total
@@ -178,4 +140,4 @@ def test_no_slot_is_lost_or_given_twice(total, calls):
                 tasks.start_soon(give_up_after, patience, caller, steps)
 
     anyio.run(main)
-    assert slots.taken == 0
+    assert slots.in_use == 0

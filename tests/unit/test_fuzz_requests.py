@@ -11,7 +11,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from pydantic_core import SchemaValidator
 from starlette.requests import Request
 
 from mcpsh.auth.oauth import AccessTokens
@@ -21,37 +20,23 @@ from mcpsh.calls.failures import Failed
 from mcpsh.calls.paging import Budget, Spool
 from mcpsh.config.settings import Settings
 from mcpsh.schema.keywords import Validator
-from mcpsh.schema.validation import surely_fits
+from mcpsh.schema.validation import Schema
 from mcpsh.transports.http_access import Access, Refusal
 from mcpsh.wire import protocol
 from mcpsh.wire.jsonrpc import RpcError
 from tests.support.strategies import SCALARS, VALUES, soup
 
-
-def shaped_like(kind):
-    """Values that have the fields of a schema, at any depth, with anything at all in some of them."""
-    if kind["type"] == "nullable":
-        return shaped_like(kind["schema"])
-    if kind["type"] == "typed-dict":
-        fields = {name: shaped_like(field["schema"]) for name, field in kind["fields"].items()}
-        required = {name: fields.pop(name) for name, field in kind["fields"].items() if field["required"]}
-        return st.fixed_dictionaries(required, optional=fields) | SCALARS
-    return st.sampled_from(kind.get("expected", ["a", {}])) | VALUES
-
-
 METHODS = [each for each in vars(protocol).values() if isinstance(each, protocol.Params)]
+FIELDS = "_meta name uri arguments cursor level ref type argument value notifications taskIds inputResponses".split()
+PARAMS = st.recursive(VALUES, lambda inner: st.dictionaries(st.sampled_from(FIELDS), inner, max_size=4), max_leaves=6)
 
 
-@given(st.one_of([st.tuples(st.just(method), shaped_like(method.schema)) for method in METHODS]))
-def test_the_verdict_on_any_params_is_pydantics(case):
-    method, sent = case
-    is_right = SchemaValidator(method.schema).isinstance_python({} if sent is None else sent)
+@given(st.sampled_from(METHODS), PARAMS)
+def test_any_params_pass_unchanged_or_get_an_error_that_says_why(method, sent):
     try:
-        method.check(sent)
+        assert method.check(sent) == ({} if sent is None else sent)
     except RpcError as error:
-        assert not is_right and "Invalid params. " in str(error)
-    else:
-        assert is_right
+        assert "Invalid params. " in str(error) and (" should " in str(error) or "required" in str(error))
 
 
 RULES = {
@@ -78,7 +63,7 @@ SCHEMAS = st.recursive(
 @given(SCHEMAS, st.lists(VALUES, min_size=3, max_size=3))
 def test_what_surely_fits_any_schema_has_no_errors(schema, values):
     validator = Validator(schema, True)
-    assert not [value for value in values if surely_fits(value, schema) and validator.errors(value)]
+    assert not [value for value in values if Schema(schema).surely_accepts(value) and validator.errors(value)]
 
 
 PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"

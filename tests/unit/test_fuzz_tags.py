@@ -9,16 +9,15 @@ from jsonschema import Draft202012Validator
 
 from mcpsh.base import jsontext
 from mcpsh.base.errors import Location, ParseError, ScriptError
-from mcpsh.base.redactor import Redactor
-from mcpsh.calls import arguments, helpers
-from mcpsh.calls.notes import Notes
-from mcpsh.calls.running import Invocation
+from mcpsh.calls import arguments
+from mcpsh.calls.helpers import handle_helper
 from mcpsh.config import kinds
 from mcpsh.sandbox import policy
 from mcpsh.schema.fields import tidy_result
 from mcpsh.script import guards, reader
 from mcpsh.script.scanner import SourceFile
 from mcpsh.shell.request import HelperMessage
+from tests.support.commands import run_without_bash
 from tests.support.strategies import VALUES, soup
 
 SCRIPT = Path("/no-such-folder/tools.sh")
@@ -29,7 +28,7 @@ def tool_under(*tags):
     lines = ["# Tools.", "", *(f"# {tag}".replace("\n", "\n#   ") for tag in tags), "tool_a() { :; }"]
     source = SourceFile(SCRIPT, "\n".join(lines))
     sources, functions = {SCRIPT: source}, {"tool_a": Location(SCRIPT, len(source.lines))}
-    catalogue = guards.with_scopes(reader.read_spec(sources, functions, ()), sources, functions)
+    catalogue = reader.read_spec(sources, functions, ())
     assert all(problem.cause and problem.fix for problem in catalogue.errors)
     return None if catalogue.errors else catalogue.tools["a"]
 
@@ -116,12 +115,11 @@ TABLES = soup(*',,\t\t\n\n"ab1{}[]:', "c.a", "c", "true", "null", "1.0", '{"a":1
 def test_any_rows_are_read_or_blamed_on_their_author(tags, flags, content):
     if tool := tool_under(*tags):
         schema = tool.output.written
-        invocation = Invocation("id", "a", "tool_a", "{}", {}, {}, 1, 10_000, output_schema=schema)
-        notes = Notes(invocation, None, Redactor(), Path)
-        helpers.hear(HelperMessage("mcp_rows", "tools.sh", 1, [b"rows", *flags], content.encode()), notes)
-        notes.finish()
-        if not (notes.misuse or notes.output_fault or notes.has_too_many_rows):
-            value = tidy_result(notes.fields, schema)
+        run = run_without_bash(tool)
+        handle_helper(run, HelperMessage("mcp_rows", "tools.sh", 1, [b"rows", *flags], content.encode()))
+        run.read_rows()
+        if not (run.misuse or run.output_fault or run.has_too_many_rows):
+            value = tidy_result(run.fields, schema)
             assert isinstance(value["rows"], list) and jsontext.parse(jsontext.compact_ascii(value)) == value
             assert all(error.message for error in tool.output.errors(value))
 
@@ -130,6 +128,6 @@ def test_any_rows_are_read_or_blamed_on_their_author(tags, flags, content):
 def test_a_flag_gives_each_value_a_word_of_its_own(flag, values):
     values = [value.replace("\0", "") for value in values]
     if (tool := tool_under(f"@param a string[] flag={flag}")) and (option := tool.params[0].flag):
-        words = arguments.bind(tool, {"a": values}, None).variables["MCP_ARGV"]
+        words = arguments.bind(tool, {"a": values}).variables["MCP_ARGV"]
         is_joined = option.endswith("=")
         assert words == [word for value in values for word in ([option + value] if is_joined else [option, value])]

@@ -1,30 +1,42 @@
-"""Params that are accepted without pydantic are among those that it accepts."""
-
-import itertools
+"""Wrong params get an error that names each field and what it should be."""
 
 import pytest
-from pydantic_core import SchemaValidator
 
 from mcpsh.wire import protocol
-from mcpsh.wire.jsonrpc import RpcError
-from mcpsh.wire.protocol import LOG_LEVEL_KEY
-
-VALUES = [None, True, 1, 10**30, 1.0, "", "info", "ref/prompt", "\ud800", [], ["a"], {}, {"a": 1}, {"a": {}}]
-VALUES += [{name: value} for name in ("progressToken", LOG_LEVEL_KEY, "type", "name") for value in VALUES]
+from mcpsh.wire.jsonrpc import INVALID_PARAMS, RpcError
 
 
-def is_accepted(method, given):
-    try:
-        return method.check(given) is given
-    except RpcError:
-        return False
+@pytest.mark.parametrize(
+    ("method", "params", "said"),
+    [
+        ("NAMED", [], "params: Input should be a valid dictionary"),
+        ("NAMED", None, "name: Field required"),
+        (
+            "NAMED",
+            {"name": None, "arguments": 1},
+            "name: Input should be a valid string; arguments: Input should be a valid dictionary",
+        ),
+        ("NAMED", {"name": "a", "inputResponses": {"k": 1}}, "inputResponses.k: Input should be a valid dictionary"),
+        ("NONE", {"_meta": {"progressToken": True}}, "_meta.progressToken: Input should be a string or an integer"),
+        (
+            "COMPLETE",
+            {"ref": {"type": []}, "argument": {"name": "a", "value": ""}},
+            "ref.type: Input should be 'ref/prompt' or 'ref/resource'",
+        ),
+        ("LISTEN", {"notifications": {"taskIds": ["a", 1]}}, "notifications.taskIds.1: Input should be a valid string"),
+        (
+            "LISTEN",
+            {"notifications": {"taskIds": ["a"] * 101}},
+            "notifications.taskIds: List should have at most 100 items after validation, not 101",
+        ),
+    ],
+)
+def test_wrong_params(method, params, said):
+    with pytest.raises(RpcError) as raised:
+        getattr(protocol, method).check(params)
+    assert (raised.value.code, str(raised.value)) == (INVALID_PARAMS, f"Invalid params. {said}.")
 
 
-@pytest.mark.parametrize("name", [name for name, each in vars(protocol).items() if isinstance(each, protocol.Params)])
-def test_the_verdict_is_pydantics(name):
-    method = getattr(protocol, name)
-    fields, validator = method.schema["fields"], SchemaValidator(method.schema)
-    required = {name: "info" for name, field in fields.items() if field["required"]}
-    cases = [{**rest, name: value} for rest, name, value in itertools.product([{}, required], fields, VALUES)]
-    for given in [*VALUES[1:], *cases]:
-        assert is_accepted(method, given) == validator.isinstance_python(given), given
+def test_optional_params_may_be_null_and_unknown_ones_pass():
+    params = {"name": "\ud800", "arguments": None, "_meta": {"progressToken": 10**30}, "other": 1}
+    assert protocol.NAMED.check(params) is params

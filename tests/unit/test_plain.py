@@ -7,7 +7,7 @@ import pytest
 
 from mcpsh.schema import params
 from mcpsh.schema.keywords import Validator
-from mcpsh.schema.validation import surely_fits
+from mcpsh.schema.validation import Schema
 
 SCALARS = [None, True, False, 0, 1, 2, -1, 1.0, 1.5, 10**30, "", "a", "1", "é😀"]
 VALUES = [*SCALARS, [], [1], [True], ["a", "b"], [1, "a"], {}, {"a": 1}, {"a": True}, {"a": "a", "b": [1]}]
@@ -42,7 +42,9 @@ def test_what_is_accepted_has_no_errors():
     dice = random.Random(1)
     schemas = [{name: rule} for name, rules in RULES.items() for rule in rules]
     schemas += [some_schema(dice) for _ in range(2000)]
-    accepted = [(schema, value) for schema, value in itertools.product(schemas, VALUES) if surely_fits(value, schema)]
+    accepted = [
+        (schema, value) for schema, value in itertools.product(schemas, VALUES) if Schema(schema).surely_accepts(value)
+    ]
     assert len(accepted) > 2000
     assert [(schema, value) for schema, value in accepted if Validator(schema, True).errors(value)] == []
 
@@ -60,4 +62,4 @@ def test_what_is_accepted_has_no_errors():
 )
 def test_the_usual_tags_need_no_jsonschema(tag, value):
     schema = params.object_schema([params.parse(f"a {tag}")]) | {"additionalProperties": False}
-    assert surely_fits({"a": value}, schema)
+    assert Schema(schema).surely_accepts({"a": value})

@@ -49,9 +49,9 @@ def test_a_stdio_start_imports_only_what_it_needs(write):
         env={"PYTHONPROFILEIMPORTTIME": "1"},
     )
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines() if "|" in line}
-    assert "anyio" in imported and '"isError":false' in done.stdout
+    assert "asyncio" in imported and '"isError":false' in done.stdout
     assert not imported & {"starlette", "uvicorn", "h11", "rich", "watchfiles", "jsonschema", "tree_sitter", "tomlkit"}
-    assert "pydantic_core" not in imported
+    assert not imported & {"pydantic_core", "anyio", "hashlib", "mimetypes", "regex", "regress", "sqlite3"}
 
 
 def test_a_message_that_memory_cannot_hold_gets_an_error_or_ends_the_server():

@@ -10,9 +10,9 @@ from mcpsh import authoring
 from mcpsh.authoring.bundle import archive
 from mcpsh.authoring.bundle.contents import MOVE_FIX, BundleContents
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
-from mcpsh.calls.loaded import LoadedScript
 from mcpsh.config.resolving import Config, ScriptConfig, read_toml
 from mcpsh.config.settings import FILES, NEED_HTTP, flag
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script.registry import Registry
 from mcpsh.script.specs import Env
 from mcpsh.server.server import Server

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import tomlkit
 
-import mcpsh
+from mcpsh import base
 from mcpsh.authoring.install.clients import plain_name
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json, present
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 from mcpsh.schema.params import root_variable
 from mcpsh.script.registry import Registry
 from mcpsh.script.specs import Env, ToolSpec
@@ -126,7 +126,7 @@ def as_json(value: Json) -> bytes:
 
 def runtime_files(extras: Collection[str]) -> dict[str, bytes]:
     """Return the running copy of mcpsh, which may have come from a wheel, as a project that uv installs."""
-    package = Path(mcpsh.__file__).parent
+    package = Path(base.__file__).parents[1]
     code = {
         f"src/mcpsh/{file.relative_to(package)}": file.read_bytes()
         for pattern in ("*.py", "*.bash")
@@ -145,7 +145,7 @@ def _pyproject(extras: Collection[str]) -> str:
         raise McpshError("this mcpsh is not installed, so what it needs is unknown", fix) from None
     project = {
         "name": _DISTRIBUTION,
-        "version": mcpsh.__version__,
+        "version": base.__version__,
         "requires-python": installed.metadata["Requires-Python"],
         "dependencies": list(_requirements(installed.requires or [], extras)),
     }

@@ -12,10 +12,10 @@ from tree_sitter import Node
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
-from mcpsh.calls.loaded import LoadedScript
 from mcpsh.config.resolving import Config, read_env_file
 from mcpsh.config.settings import FILES, SECRETS, variable
 from mcpsh.jobs import database
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script import syntax
 
 _SECRET_FILE_NAME = re.compile(

@@ -2,7 +2,7 @@
 
 from mcpsh.authoring.check import declarations, flow, needs, pitfalls
 from mcpsh.authoring.check.code import Finding, ScriptCode, silenced_rules
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 
 
 def check_script(loaded: LoadedScript, server_name: str | None = None) -> list[Finding]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from mcpsh.base.errors import Location
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script import syntax
 from mcpsh.script.scanner import SourceFile
 from mcpsh.script.specs import ToolSpec

@@ -11,7 +11,7 @@ from tree_sitter import Node
 from mcpsh.authoring.check import needs
 from mcpsh.authoring.check.code import Finding, ScriptCode
 from mcpsh.base.errors import Location
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 from mcpsh.schema import params
 from mcpsh.script import reader, syntax
 from mcpsh.script.scanner import Block

@@ -30,7 +30,7 @@ from mcpsh.authoring.check.flow_values import (
     union,
 )
 from mcpsh.base.errors import Location
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script import syntax
 from mcpsh.script.syntax import line_of, name_of, text_of
 

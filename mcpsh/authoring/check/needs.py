@@ -13,8 +13,8 @@ from tree_sitter import Node
 from mcpsh.authoring.check.code import Finding, ScriptCode
 from mcpsh.base import text
 from mcpsh.base.errors import Location
-from mcpsh.calls.caller import REQUEST_VARIABLES
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
+from mcpsh.loading.starting import REQUEST_VARIABLES
 from mcpsh.schema import params
 from mcpsh.script import syntax
 from mcpsh.script.specs import sounds_secret

@@ -13,9 +13,9 @@ from mcpsh.authoring.install.clients import ClientApp, InstallTarget
 from mcpsh.authoring.install.entry import ExistingEntry, Flags, ServerEntry, longest_call, timeout_setting
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json, present
-from mcpsh.calls.loaded import LoadedScript
 from mcpsh.config.resolving import Config
 from mcpsh.config.settings import NEED_HTTP, flag
+from mcpsh.loading.script import LoadedScript
 from mcpsh.shell.launch import find_bash
 
 

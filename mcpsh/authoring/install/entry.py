@@ -13,10 +13,10 @@ from mcpsh import authoring
 from mcpsh.authoring.install.clients import ClientApp, InstallTarget
 from mcpsh.base.errors import McpshError, ParseError
 from mcpsh.base.jsontext import Json, present
-from mcpsh.calls.loaded import LoadedScript
 from mcpsh.config import kinds, resolving
 from mcpsh.config.resolving import Config, read_env_file
 from mcpsh.config.settings import Limits, variable
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import Env, sounds_secret
 from mcpsh.script.syntax import SyntaxTree
 

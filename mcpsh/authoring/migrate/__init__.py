@@ -13,7 +13,7 @@ from mcpsh.authoring.check.pitfalls import hidden_failures
 from mcpsh.authoring.migrate import blockers, flatten, tagging
 from mcpsh.authoring.migrate.flatten import MAIN_LOOPS, core_files
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script import syntax
 from mcpsh.script.legacy import translating
 from mcpsh.script.legacy.hooks import Hooks

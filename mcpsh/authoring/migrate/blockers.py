@@ -8,7 +8,7 @@ from tree_sitter import Node
 
 from mcpsh.authoring.migrate import flatten
 from mcpsh.base.errors import Diagnostic, Location
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script import legacy, syntax
 from mcpsh.script.legacy import functions, translating
 from mcpsh.script.legacy.functions import Functions

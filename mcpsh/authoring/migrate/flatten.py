@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from mcpsh.base.errors import Diagnostic, Location
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script import legacy, syntax
 from mcpsh.script.legacy import functions
 from mcpsh.script.syntax import SyntaxTree, line_of, name_of, text_of

@@ -12,14 +12,14 @@ from mcpsh.authoring.migrate.flatten import Statement, names_used
 from mcpsh.base import jsontext
 from mcpsh.base.errors import Diagnostic, Location, ParseError, ScriptError
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.loaded import LoadedScript
+from mcpsh.loading.script import LoadedScript
 from mcpsh.schema import params
 from mcpsh.script import legacy, syntax, tags
 from mcpsh.script.legacy.hooks import Hooks
 from mcpsh.script.scanner import SourceFile
 from mcpsh.script.specs import ScriptSpec, ToolSpec
 from mcpsh.script.syntax import SyntaxTree
-from mcpsh.script.tags import Taken
+from mcpsh.script.tags import TakenNames
 
 _STRICT_MODE = re.compile(r"\bset\s+(?:-\w*e|.*\berrexit)|\btrap\b.*\bERR\b")
 _DISABLE_ERREXIT = """
@@ -188,7 +188,7 @@ def _param_tags(tool: ToolSpec, loaded: LoadedScript, notes: list[Diagnostic]) -
         words = _param_words(
             name if name in document.get("required", ()) else f"{name}?", part if isinstance(part, dict) else {}
         )
-        parsed.append(Taken(loaded.manifest.variables).check(params.parse(words), ()))
+        parsed.append(TakenNames(loaded.manifest.variables).check(params.parse(words), ()))
         written.append(f"@param {words}")
     closed = {"additionalProperties": False} if parsed else {}
     if _normalized({**params.object_schema(parsed), **closed}) != _normalized(closed | document):
