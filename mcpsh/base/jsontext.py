@@ -32,7 +32,7 @@ compact_ascii = json.JSONEncoder(separators=(",", ":"), check_circular=False).en
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError, or its subclass TooDeep."""
+    """Return the value of a JSON text. Raises ValueError, or its subclass TooDeep."""
     try:
         value = _decode(text)
     except RecursionError:
@@ -43,7 +43,7 @@ def parse(text: str) -> Any:
 
 
 def parse_all(text: str) -> list[Any]:
-    """One value after another, as in JSON Lines. A name that an object has twice is an error too."""
+    """Return one value after another, as in JSON Lines. A name that an object has twice is an error too."""
     decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_refuse, object_pairs_hook=_with_unique_names)
     values, position, anything = [], 0, re.compile(r"\S")
     try:
@@ -79,5 +79,5 @@ def _check_depth(value: Any) -> None:
 
 
 def present(**fields: Any) -> Json:
-    """An object without the fields that are None."""
+    """Return an object without the fields that are None."""
     return {name: value for name, value in fields.items() if value is not None}

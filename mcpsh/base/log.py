@@ -1,9 +1,4 @@
-"""A file that lines are added to, and that follows a rotation.
-
-One server's log: records with no secrets, handed to whoever keeps or shows them.
-
-Writes a log's records to a file or to stderr, from a thread that may stall alone.
-"""
+"""One server's log: records with no secrets, and the writer that takes them to a file or to stderr."""
 
 import logging
 import os
@@ -15,6 +10,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,41 +19,29 @@ from mcpsh.base.errors import Diagnostic, McpshError
 from mcpsh.base.jsontext import Json
 from mcpsh.base.redactor import Redactor, without_tokens
 
-
-class AppendedFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        self._opened: tuple[int, os.stat_result] | None = None
-
-    def descriptor(self) -> int:
-        """That of the file which now has the name. It never blocks. Raises OSError."""
-        with suppress(FileNotFoundError):
-            if self._opened and os.path.samestat(self._opened[1], os.stat(self.path)):
-                return self._opened[0]
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
-        self.close()
-        self._opened = descriptor, os.fstat(descriptor)
-        return descriptor
-
-    def close(self) -> None:
-        if self._opened:
-            os.close(self._opened[0])
-        self._opened = None
-
-
 LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _PLAIN_VALUE = re.compile(r"[\w./:@+-]+", re.ASCII)
+_MAX_BACKLOG_BYTES = 16 * 2**20
+_BATCH_SECONDS = 0.05  # waking the thread for every record would cost each call a thread switch
+_CLOSING_SECONDS = 0.5  # how long a blocked log may delay the end
+_STDERR = 2
 
 
 class Record(NamedTuple):
+    """One entry of the log, already masked."""
+
     time: float
     level: int
     message: str
     fields: Json
 
     def words(self) -> str:
-        """The message and the fields, on one line."""
-        return text.one_line(" ".join([self.message, *(f"{name}={_spell(v)}" for name, v in self.fields.items())]))
+        """Return the message and the fields, on one line."""
+        line = self.message
+        for name, value in self.fields.items():
+            is_plain = isinstance(value, (int, float)) or (isinstance(value, str) and _PLAIN_VALUE.fullmatch(value))
+            line += f" {name}={value if is_plain else jsontext.compact(value)}"
+        return text.one_line(line)
 
     def line(self, as_json: bool) -> str:
         stamp, level = timestamp(self.time), logging.getLevelName(self.level)
@@ -67,6 +51,8 @@ class Record(NamedTuple):
 
 
 class Log:
+    """Masks each record, and hands it to whoever keeps or shows it."""
+
     def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
         self._sinks: list[tuple[int, Callable[[Record], None]]] = []
@@ -76,49 +62,45 @@ class Log:
 
     def write(self, level: int, message: str, debug: Json | None = None, /, **fields: Any) -> None:
         """Log `message` with the `fields` that are not None. The `debug` fields show only at that level."""
-        mask = self._redactor.mask_json
         for least_level, sink in self._sinks:
             if level >= least_level:
                 shown = fields | debug if debug and least_level <= logging.DEBUG else fields
-                sink(Record(time.time(), level, mask(message), {k: mask(v) for k, v in shown.items() if v is not None}))
+                shown = {name: value for name, value in shown.items() if value is not None}
+                if self._redactor.reach:  # it has secrets
+                    shown = {name: self._redactor.mask_json(value) for name, value in shown.items()}
+                sink(Record(time.time(), level, self._redactor.mask(message), shown))
 
     def warn_of(self, diagnostic: Diagnostic) -> None:
         self.write(logging.WARNING, diagnostic.sentence)
 
 
 def timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{int(seconds % 1 * 1000):03}Z"
+    return f"{_whole_seconds(int(seconds))}.{int(seconds % 1 * 1000):03}Z"
+
+
+@lru_cache(1)
+def _whole_seconds(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def describe(error: BaseException) -> str:
-    """An exception for the log: ours by their message, others with their traceback."""
+    """Return an exception as text for the log: ours by their message, and others with their traceback."""
     try:
         return str(error) if isinstance(error, McpshError) else "".join(traceback.format_exception(error))
     except OSError:  # it imports modules as it goes, and descriptors have run out
         return repr(error)
 
 
-def _spell(value: Any) -> str:
-    if isinstance(value, int | float) or (isinstance(value, str) and _PLAIN_VALUE.fullmatch(value)):
-        return str(value)
-    return jsontext.compact(value)
-
-
-_MAX_BACKLOG_BYTES = 16 * 2**20
-_BATCH_SECONDS = 0.01  # waking the thread for every record would cost each call a thread switch
-_CLOSING_SECONDS = 0.5  # how long a blocked log may delay the end
-_STDERR = 2
-
-
 @contextmanager
 def writing_log(log: Log, level: str | None, file: Path | None, style: str) -> Iterator[None]:
+    """Write the log's records to `file`, or to stderr, for as long as the block lasts."""
     with closing(_LogWriter(file, as_json=style == "json")) as writer:
         log.send_to(writer.write, LEVELS[level or "info"])
         yield
 
 
 class _LogWriter:
-    """When the backlog is full, it counts what it drops."""
+    """Writes records from a thread, so that a stalled reader stalls nothing else. It counts any that it has to drop."""
 
     def __init__(self, file: Path | None, as_json: bool) -> None:
         self._as_json = as_json
@@ -182,3 +164,26 @@ class _LogWriter:
                 waiter.poll()
             except OSError:
                 return  # a full disk or a closed pipe: there is nowhere left to complain
+
+
+class AppendedFile:
+    """A file that lines are added to, and that follows a rotation."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._opened: tuple[int, os.stat_result] | None = None
+
+    def descriptor(self) -> int:
+        """Return a descriptor for the file that now has the name. It never blocks. Raises OSError."""
+        with suppress(FileNotFoundError):
+            if self._opened and os.path.samestat(self._opened[1], os.stat(self.path)):
+                return self._opened[0]
+        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        self.close()
+        self._opened = descriptor, os.fstat(descriptor)
+        return descriptor
+
+    def close(self) -> None:
+        if self._opened:
+            os.close(self._opened[0])
+        self._opened = None

@@ -156,16 +156,7 @@ def run_request(ctx: CallContext, tool: Tool, args: Arguments) -> RunRequest:
     for key, value in ctx.trace_context.items():
         if key.upper() not in variables:
             exports[key.upper()] = value
-    return RunRequest(
-        ctx.id,
-        "eval" if spec.wrapper else spec.function,
-        spec.wrapper or args.as_json,
-        variables,
-        exports,
-        tool.timeout(ctx.is_job),
-        tool.limits.stderr == "merge",
-        ctx.server.trace,
-    )
+    return RunRequest(ctx.id, tool.setup, spec.wrapper or args.as_json, variables, exports, tool.timeout(ctx.is_job))
 
 
 def _report(ctx: CallContext, outcome: Outcome | None, seconds: float) -> None:

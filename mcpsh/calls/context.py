@@ -24,9 +24,8 @@ class Services:
 
     registry: Registry  # set once the scripts have loaded, and replaced by each reload
 
-    def __init__(self, settings: Settings, trace: bool = False) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.trace = trace  # whether bash shows each command of a call
         self.redactor = Redactor()
         self.log = Log(self.redactor)
         self.limiter = Limiter(settings)

@@ -81,7 +81,7 @@ def call_command(
     TOOL may also be a prompt's name or a resource's URI. Values are typed by the schema; repeat NAME=VALUE
     for an array. Exits with 0, with 1 if the call failed, or with 2 if the command line or the script is wrong.
     """
-    server, settings = Server(config, trace), config.settings
+    server, settings = Server(config._replace(trace=trace)), config.settings
     ended: list[CallRecord] = []
     server.observers.append(lambda event: ended.append(event) if isinstance(event, CallRecord) else None)
     if settings.log_file or not settings.log_level:  # otherwise the log itself is on the screen

@@ -44,6 +44,7 @@ class Config(NamedTuple):
     identity: Mapping[str, str] = {}
     secrets: Mapping[str, str] = {}  # the values of the SECRETS that are set
     warnings: Sequence[str] = ()
+    trace: bool = False  # whether bash shows each command of a call, for `mcpsh call --trace`
 
     @property
     def paths(self) -> list[Path]:

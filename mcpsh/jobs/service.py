@@ -230,7 +230,9 @@ class JobService:
                 name: file.absolute() for name in ("log_file", "audit_log") if (file := getattr(self._settings, name))
             }
             settings = self._settings._replace(watch=False, bash=script.bash, enable=(), disable=(), **logs)
-            config = self._config._replace(scripts=[served._replace(path=script.path)], settings=settings, warnings=())
+            config = self._config._replace(
+                scripts=[served._replace(path=script.path)], settings=settings, warnings=(), trace=False
+            )
             configs[Runners.version(served, script, tool)] = WorkerConfig(config, script.content, self._folder)
         return configs
 

@@ -81,7 +81,7 @@ class Loader:
                 spec, sources = await in_thread(self._read_spec, source, shell, manifest, as_legacy is None)
                 if sandbox:
                     sandbox.check_settings(spec)
-                return LoadedScript(spec, shell, manifest, sources, sandbox, self._config.settings.limits, self)
+                return LoadedScript(spec, shell, manifest, sources, sandbox, self._config, self)
         except BaseException as error:
             if shell:
                 await shell.close()

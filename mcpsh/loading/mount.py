@@ -112,6 +112,7 @@ class Mount:
     def _adopt(self, script: LoadedScript) -> LoadedScript:
         self._open[script] = None
         script.shell.exited.add_done_callback(partial(self._on_death, script))
+        script.shell.prepare_worker()
         script.shell.listen(partial(self._on_output, script))
         for warning in (*script.spec.left_out, *script.spec.warnings):
             self._log.warn_of(warning)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
 
 from mcpsh.base.errors import Location
+from mcpsh.config.resolving import Config
 from mcpsh.config.settings import JOB_SECONDS, STDERR_MODES, StatedLimits
 from mcpsh.schema import params
 from mcpsh.schema.validation import Schema
@@ -17,6 +18,7 @@ from mcpsh.script.specs import ScriptSpec, ToolSpec
 from mcpsh.shell.errors import bash_error_pattern
 from mcpsh.shell.manifest import Manifest
 from mcpsh.shell.process import BashProcess
+from mcpsh.shell.request import setup_code
 from mcpsh.wire.content import is_textual
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ class LoadedScript:
         manifest: Manifest,
         sources: Mapping[Path, SourceFile],
         sandbox: "Sandbox | None",
-        flags: StatedLimits,
+        config: Config,
         identity: object,
     ) -> None:
         self.spec = spec
@@ -60,7 +62,7 @@ class LoadedScript:
         self.sandbox_terms = (
             [sandbox.terms] if sandbox else []
         )  # a job runs only under those that it was accepted under
-        self.flags = flags  # the limits that the server's settings state
+        self.config = config
         self.identity = identity  # the same for every load of one script of a server
         self.path = shell.launch.script
         self.content = shell.launch.content
@@ -144,7 +146,7 @@ class Tool:
         self.spec = spec
         self.script = script
         self.name = spec.name
-        tags, flags, defaults = script.spec.tagged_limits(spec), script.flags, script.spec.defaults
+        tags, flags, defaults = script.spec.tagged_limits(spec), script.config.settings.limits, script.spec.defaults
         stated = StatedLimits(  # between a tag and a flag, the stricter wins
             _stricter(tags.timeout, flags.timeout),
             _stricter(tags.max_output, flags.max_output),
@@ -158,7 +160,12 @@ class Tool:
         tagged = spec.function if spec.limits.concurrency else spec.file_limits.concurrency and spec.where.file
         self.limited_by = script.identity, tagged
         self.settings = script.settings_of(spec)
-        self.exports = {env.name: self.settings[env.name] for env in spec.env}  # the header's are exported already
+        # A setting that the shell already holds is only exported, since the script may have made it read-only. Those
+        # of the header are in the environment from the start.
+        held = {env.name for env in spec.env if script.manifest.variables.get(env.name) == self.settings[env.name]}
+        self.exports = {env.name: self.settings[env.name] for env in spec.env if env.name not in held}
+        function, merges = "eval" if spec.wrapper else spec.function, self.limits.stderr == "merge"
+        self.setup = setup_code(function, held, script.manifest.read_only, merges, script.config.trace)
         self.owner_scopes = " ".join(script.spec.scopes)
         self.prints_text = is_textual(spec.mime_type or "text/plain")
         self._missing = script.missing_for(spec)

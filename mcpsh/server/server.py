@@ -40,8 +40,8 @@ _LAST_ANSWERS_SECONDS = 3.0
 class Server(Services):
     """One MCP server, on any transport or none. Two in one process share nothing."""
 
-    def __init__(self, config: Config, trace: bool = False) -> None:
-        super().__init__(config.settings, trace)
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.settings)
         settings = config.settings
         for secret in config.secrets.values():
             self.redactor.add(secret)

@@ -50,7 +50,7 @@ __mcpsh_undo_settings() {
   done
   __mcpsh_read_only=
   for __mcpsh_name in SECONDS PS4; do
-    ! __mcpsh_is_read_only "$__mcpsh_name" || __mcpsh_read_only+=$__mcpsh_name
+    ! __mcpsh_is_read_only "$__mcpsh_name" || __mcpsh_read_only+=" $__mcpsh_name"
   done
   builtin export -n "${!__mcpsh_@}" # after `set -a`
 }

@@ -24,37 +24,39 @@ class PipeReader:
         self._descriptor = descriptor
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
-        self._deliver: Callable[[bytes], None] | None = None
+        self._deliver: Callable[[bytes], None] = _ignore
+        self._is_watched = False
+        self.is_reading = False  # whether it has been started, and some process still has the pipe open for writing
         self.bytes_read = 0
 
-    @property
-    def is_reading(self) -> bool:
-        """Whether it has been started, and some process still has the pipe open for writing."""
-        return self._deliver is not None
+    def start(self, deliver: Callable[[bytes], None], watch: bool = True) -> None:
+        """Begin to deliver. Until it is watched, only `drain` reads."""
+        self._deliver, self.is_reading = deliver, True
+        if watch:
+            self.watch()
 
-    def start(self, deliver: Callable[[bytes], None]) -> None:
-        self._deliver = deliver
-        self._loop.add_reader(self._descriptor, self._read)
+    def watch(self) -> None:
+        """Have the event loop read whatever arrives."""
+        if self.is_reading and not self._is_watched:
+            self._loop.add_reader(self._descriptor, self._read)
+            self._is_watched = True
 
     def stop(self) -> None:
-        if self._deliver:
-            self._deliver = None
+        if self._is_watched:
             self._loop.remove_reader(self._descriptor)
+        self._deliver, self.is_reading, self._is_watched = _ignore, False, False
 
     def discard(self) -> None:
         """Go on reading, but drop what arrives."""
-        if self._deliver:
-            self._deliver = lambda chunk: None
+        self._deliver = _ignore
 
     def drain(self) -> None:
         """Read what is there now. This also finds the end of a FIFO, which kqueue does not announce."""
         for _ in range(32):  # this is bounded, as a background process may write for ever
-            if not self._read():
+            if not (self.is_reading and self._read()):
                 return
 
     def _read(self) -> bool:
-        if not self._deliver:
-            return False
         try:
             chunk = os.read(self._descriptor, _CHUNK_BYTES)
         except BlockingIOError:
@@ -68,6 +70,10 @@ class PipeReader:
         return bool(chunk)
 
 
+def _ignore(chunk: bytes) -> None:
+    pass
+
+
 class _PolledReader(PipeReader):
     """A reader for macOS that also polls, less often the longer nothing has come.
 
@@ -75,15 +81,17 @@ class _PolledReader(PipeReader):
     read some of it.
     """
 
-    def start(self, deliver: Callable[[bytes], None]) -> None:
-        super().start(deliver)
+    def watch(self) -> None:
+        if self._is_watched or not self.is_reading:
+            return
+        super().watch()
         self._heard_at = self._loop.time()
         self._was_full = False
         self._bytes_seen = self.bytes_read
         self._timer = self._loop.call_later(_SHORTEST_POLL_SECONDS, self._poll)
 
     def stop(self) -> None:
-        if self.is_reading:
+        if self._is_watched:
             self._timer.cancel()
         super().stop()
 

@@ -23,6 +23,7 @@ _IDLE_SECONDS = 1.0  # after which any other slot is closed
 _FORK_SECONDS = 5.0  # how long a call waits for a worker
 _CHECK_SECONDS = 0.05
 _SWEEP_SECONDS = 0.1
+_QUICK_SECONDS, _MOST_QUICK_SECONDS = 0.002, 0.02  # what a quick call takes, for each that is running and at most
 _SLOT_EVENTS = {
     each.encode(): each for each in (SlotEvent.BORN, SlotEvent.FORKED, SlotEvent.EXITED, SlotEvent.TOOK_OUTPUT)
 }
@@ -64,7 +65,7 @@ class Pool:
                 raise NotStarted(str(error)) from error
         self.runs[request.id] = run
         try:
-            await run.finish()
+            await run.finish(min(_QUICK_SECONDS * len(self.runs), _MOST_QUICK_SECONDS))
         finally:
             del self.runs[request.id]
             run.slot.stdout.discard()
@@ -102,10 +103,12 @@ class Pool:
         self, request: RunRequest, listener: RunListener, on_message: Callable[[HelperMessage], None]
     ) -> Run | None:
         """Start the function in a ready slot. Return None if that slot was killed while it was idle."""
-        scratch = self.folder.make_scratch(request.id)
+        scratch = self.folder.make_scratch()
+        if self._spawned.launch.confinement:
+            request = request._replace(exports={"TMPDIR": scratch, **request.exports})
         slot = next(reversed(self._ready.values()))  # the newest, so that the others grow idle
         try:
-            slot.start(request)
+            slot.start(request, scratch.rpartition("/")[2])
         except OSError as error:
             slot.close()  # and with it what was written of the request
             self.folder.remove_scratch(scratch, is_reusable=True)
@@ -211,6 +214,7 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = path
         self._was_restored = False
+        self._as_made = stat.S_IFDIR | 0o700, os.geteuid()
         self._numbers = itertools.count()
         self._pending_deletes: list[str] = []
         self._reusable: list[str] = []  # these await deletion too, but a call may take one first
@@ -232,28 +236,26 @@ class RunFolder:
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
             raise PermissionError(f"{self.path} was deleted, and another user has taken its name")
 
-    def make_scratch(self, call_id: str) -> str:
-        """Make a call's folder. In a burst it renames an empty one, as making and deleting both wait for the disk."""
-        self.restore()
-        scratch = f"{self.path}/call-{call_id}"
+    def make_scratch(self) -> str:
+        """Return an empty folder for a call. In a burst it is a used one, as making and deleting wait for the disk."""
         if self._reusable:
-            used = self._reusable.pop()
-            with suppress(OSError):
-                if _is_as_new(used):
-                    os.rename(used, scratch)
-                    return scratch
-            self._pending_deletes.append(used)
-        os.mkdir(scratch, 0o700)
+            return self._reusable.pop()
+        self.restore()
+        os.mkdir(scratch := f"{self.path}/tmp-{next(self._numbers)}", 0o700)
         return scratch
 
     def remove_scratch(self, scratch: str, is_reusable: bool) -> None:
         """Rename a call's folder now, and have a thread delete it soon."""
-        used = f"{self.path}/used-{next(self._numbers)}"
+        renamed = f"{self.path}/tmp-{next(self._numbers)}"
         try:
-            os.rename(scratch, used)
+            os.rename(scratch, renamed)
+            scratch, found = renamed, os.lstat(renamed)
+            is_reusable = is_reusable and (found.st_mode, found.st_uid) == self._as_made and not os.listdir(renamed)
         except OSError:
-            used, is_reusable = scratch, False
-        (self._reusable if is_reusable else self._pending_deletes).append(used)
+            is_reusable = False
+            self._pending_deletes += self._reusable  # a cleaner may have taken those too
+            self._reusable = []
+        (self._reusable if is_reusable else self._pending_deletes).append(scratch)
         self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
 
     async def remove(self) -> None:
@@ -268,8 +270,3 @@ class RunFolder:
             batch, self._pending_deletes, self._reusable = self._pending_deletes + self._reusable, [], []
             await in_thread(list, map(files.remove_folder, batch))
         self._sweeper = None
-
-
-def _is_as_new(folder: str) -> bool:
-    found = os.lstat(folder)
-    return (found.st_mode, found.st_uid) == (stat.S_IFDIR | 0o700, os.geteuid()) and not os.listdir(folder)

@@ -80,13 +80,10 @@ class BashProcess:
         self, request: RunRequest, listener: RunListener, on_message: Callable[[HelperMessage], None]
     ) -> None:
         """Run the function exactly once, or raise NotStarted."""
-        if self.launch.confinement:
-            if not self._pool.folder.is_original:  # the kernel granted that folder, and not its name
-                self._pool.close()
-                self._spawned.lifeline.close()
-                raise ShellGone("the sandbox's folder was deleted")
-            scratch = f"{self._spawned.folder}/call-{request.id}"
-            request = request._replace(exports={"TMPDIR": scratch, **request.exports})
+        if self.launch.confinement and not self._pool.folder.is_original:  # the kernel granted that, and not its name
+            self._pool.close()
+            self._spawned.lifeline.close()
+            raise ShellGone("the sandbox's folder was deleted")
         await self._pool.run(request, listener, on_message)
 
     def listen(self, listener: Callable[[str | HelperMessage], None]) -> None:

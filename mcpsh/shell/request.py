@@ -4,13 +4,14 @@ import enum
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from mcpsh.base.jsontext import MAX_MESSAGE_BYTES
 from mcpsh.shell import files
 
+_ALWAYS_EXPORTED = {"MCP_CALLER", "MCP_CALLER_SCOPES"}  # by runtime.bash
 _PLAIN_BYTES = bytes(range(32, 127)).replace(b"\\", b"")
 
 
@@ -18,13 +19,11 @@ class RunRequest(NamedTuple):
     """One function to run in a worker, with its values."""
 
     id: str  # letters and digits
-    function: str
+    setup: str  # from `setup_code`
     argument: str  # $1
     variables: Mapping[str, str | list[str]]  # the names must be identifiers, and no value may hold a NUL
     exports: Mapping[str, str]
     timeout: float
-    merge_stderr: bool = False
-    trace: bool = False
 
 
 class Ending(enum.Enum):
@@ -59,47 +58,52 @@ class RunListener(Protocol):
         """Note the end. `gave_up_output` means that a filter, such as a `tee`, may still have held some output."""
 
 
-def encode_request(request: RunRequest, worker: int) -> tuple[bytes, int]:
+def setup_code(
+    function: str, settings: Iterable[str], read_only: Collection[str], merge_stderr: bool, trace: bool
+) -> str:
+    """Return the part of a request that is the same for every call of a function. `settings` are only exported."""
+    code = [f"__mcpsh_function={shlex.quote(function)}" + " SECONDS=0" * ("SECONDS" not in read_only)]
+    if names := " ".join(settings):
+        code.append(f"builtin export {names}")
+    if merge_stderr:
+        code.append("exec 2>&1")
+    if trace:
+        code.append("__mcpsh_options+=x" + " PS4='+ ${BASH_SOURCE[0]##*/}:$LINENO: '" * ("PS4" not in read_only))
+    return "; ".join(code)
+
+
+def encode_request(request: RunRequest, scratch: str) -> tuple[bytes, int]:
     """Return the content of a request file, and how many of its lines come before the arrays.
 
     The first line is code that assigns each line after it. So values are only ever read, and never parsed.
     """
-    code = [
-        f"__mcpsh_worker={worker} __mcpsh_call={request.id} __mcpsh_function={shlex.quote(request.function)}"
-        f" MCP_CALL_ID={request.id} MCP_CALL_TMPDIR=$__mcpsh_folder/call-{request.id}",
-    ]
+    # Unset first: assigning to a name declared with -i would evaluate the value, and an exported name would put it
+    # in the environment.
+    code = f"builtin unset -v {' '.join(request.variables)}; " if request.variables else ""
+    # Each command costs the call some time, so the values that have no escapes are assigned in one.
+    assignments = f"__mcpsh_call={request.id} MCP_CALL_ID={request.id} MCP_CALL_TMPDIR=$__mcpsh_folder/{scratch} "
     lines, arrays = [], {}
-    if request.variables:
-        # Unset first: assigning to a name declared with -i would evaluate the value, and an exported
-        # name would put it in the environment.
-        code.append("builtin unset -v " + " ".join(request.variables))
     for name, value in (("__mcpsh_argument", request.argument), *request.variables.items(), *request.exports.items()):
         if not isinstance(value, str):
             arrays[name] = value
             continue
-        lines.append(_escape(value))
-        word = f"${{__mcpsh_values[{len(lines)}]}}"
-        if b"\\" in lines[-1]:
-            code.append(f'builtin printf -v REPLY %b "{word}"')
-            word = "$REPLY"
-        # The script may have made a setting read-only.
-        unless_same = f'builtin test "${{{name}+x}}${{{name}-}}" = "x{word}" || ' if name in request.exports else ""
-        code.append(f"{unless_same}{name}={word}")
+        lines.append(line := _escape(value))
+        if b"\\" in line:
+            code += f'builtin printf -v {name} %b "${{__mcpsh_lines[{len(lines)}]}}"; '
+        else:
+            assignments += f"{name}=${{__mcpsh_lines[{len(lines)}]}} "
+    code += assignments + request.setup
     first_lines = 1 + len(lines)
     for name, items in arrays.items():
         if items:
             lines += map(_escape, items)
             escaped = " ".join(str(index) for index, line in enumerate(lines[-len(items) :]) if b"\\" in line)
-            code.append(f'__mcpsh_next_values {len(items)} {escaped}; {name}=("${{__mcpsh_values[@]}}")')
+            code += f'; __mcpsh_read_array {len(items)} {escaped}; {name}=("${{__mcpsh_lines[@]}}")'
         else:
-            code.append(f"{name}=()")
-    code.append("builtin export MCP_CALL_ID MCP_CALL_TMPDIR " + " ".join(request.exports))
-    if request.merge_stderr:
-        code.append("exec 2>&1")
-    if request.trace:
-        code.append("[[ $__mcpsh_read_only == *PS4* ]] || PS4='+ ${BASH_SOURCE[0]##*/}:$LINENO: '")
-        code.append("__mcpsh_options+=x")
-    return b"\n".join(["; ".join(code).encode(errors="surrogateescape"), *lines, b""]), first_lines
+            code += f"; {name}=()"
+    if unexported := request.exports.keys() - _ALWAYS_EXPORTED:
+        code += f"; builtin export {' '.join(unexported)}"
+    return b"\n".join([code.encode(errors="surrogateescape"), *lines, b""]), first_lines
 
 
 def _escape(value: str) -> bytes:

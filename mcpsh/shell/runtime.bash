@@ -28,43 +28,35 @@ __mcpsh_lenient=    # set when functions run with errexit and the ERR trap suspe
 __mcpsh_is_old=     # set before bash 4.4
 ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 404)) || __mcpsh_is_old=yes
 
-# COUNT. Reads that many lines of the request. mapfile is five times as fast as read, but is missing or
-# reads too far before 4.4.
-if [[ -z $__mcpsh_is_old ]]; then
-  __mcpsh_next_lines() { builtin mapfile -t -n "$1" -u 55 __mcpsh_values; }
-else
-  __mcpsh_next_lines() {
-    __mcpsh_values=()
-    while ((${#__mcpsh_values[@]} < $1)); do
-      builtin read -r -u 55
-      __mcpsh_values+=("$REPLY")
-    done
-  }
-fi
+# The command that reads lines into __mcpsh_lines, given -n COUNT -u DESCRIPTOR __mcpsh_lines. mapfile is five
+# times as fast as read, but is missing or reads too far before 4.4.
+__mcpsh_read=(builtin mapfile -t)
+[[ -z $__mcpsh_is_old ]] || __mcpsh_read=(__mcpsh_read_without_mapfile)
 
-# COUNT, then the index of each value that has escapes.
-__mcpsh_next_values() {
-  __mcpsh_next_lines "$1"
-  builtin shift
-  for __mcpsh_index; do
-    builtin printf -v REPLY %b "${__mcpsh_values[__mcpsh_index]}"
-    __mcpsh_values[__mcpsh_index]=$REPLY
+# Only a -t of our own overrides TMOUT, which may be read-only.
+__mcpsh_read_without_mapfile() {
+  builtin local REPLY
+  __mcpsh_lines=()
+  while ((${#__mcpsh_lines[@]} < $2)) && builtin read -r ${TMOUT:+"-t99999999"} -u "$4"; do
+    __mcpsh_lines+=("$REPLY")
   done
 }
 
-# Only a -t of our own overrides TMOUT, which may be read-only.
+# Read an array from the request: COUNT, then the index of each item that has escapes.
+__mcpsh_read_array() {
+  builtin local REPLY
+  "${__mcpsh_read[@]}" -n "$1" -u 55 __mcpsh_lines
+  builtin shift
+  for __mcpsh_index; do
+    builtin printf -v REPLY %b "${__mcpsh_lines[__mcpsh_index]}"
+    __mcpsh_lines[__mcpsh_index]=$REPLY
+  done
+}
+
+# Wait for a line from the host, and fail at the end of its orders. Unlike mapfile, read lets a trap run.
 __mcpsh_next_order() {
   builtin local REPLY
   builtin read -r ${TMOUT:+"-t99999999"} -u 56 && __mcpsh_order=$REPLY
-}
-
-# The request's first line is code from the host that assigns the lines after it. It holds no value.
-# The order says how many lines come before the arrays.
-__mcpsh_receive() {
-  builtin local REPLY
-  builtin read -r ${TMOUT:+"-t99999999"} -u 56 || builtin exit 0
-  __mcpsh_next_lines "$REPLY"
-  builtin eval "${__mcpsh_values[0]}"
 }
 
 # mcp_fail ends a worker with VTALRM, whose built-in handler runs the EXIT trap. If the script has an
@@ -94,39 +86,17 @@ __mcpsh_list_background() {
 }
 
 __mcpsh_fix_old_worker() {
-  # Bash 3.2 sets a background process's $! to that process.
+  builtin set +m
+  __mcpsh_pid=$! # bash 3.2 has no BASHPID, but sets a background process's $! to that process
   ((BASH_VERSINFO[0] >= 4)) || __mcpsh_forget_last_background
   __mcpsh_keep_stop_handler
-}
-
-# Each command here costs every call, so what is seldom needed is in functions.
-__mcpsh_work() {
-  builtin set +m
-  [[ -z $__mcpsh_is_old ]] || __mcpsh_fix_old_worker
-  __mcpsh_no_background=$! __mcpsh_level=$BASH_SUBSHELL
-  # Before 4.0 a subshell skips its EXIT trap when a signal kills it.
-  builtin trap 'builtin exit 143' TERM
-  __mcpsh_receive
-  exec 55<&- 56<&-
-  [[ $__mcpsh_read_only == *SECONDS* ]] || SECONDS=0
-  [[ -z $__mcpsh_shopts ]] || builtin shopt -s "$__mcpsh_shopts"
-  [[ -z $__mcpsh_options ]] || builtin set "-$__mcpsh_options"
-  if [[ -z $__mcpsh_lenient ]]; then
-    "$__mcpsh_function" "$__mcpsh_argument" # bare, or errexit would be ignored inside it
-  else
-    "$__mcpsh_function" "$__mcpsh_argument" || builtin exit
-  fi
-  case $?/$! in
-    "0/$__mcpsh_no_background") ;;
-    *) __mcpsh_list_background "$?" && builtin : ;; # && keeps a failure from the ERR trap, which has had it
-  esac 2>/dev/null
 }
 
 # Background processes still hold the call's output. Read it for as long as they live, or they would die
 # of SIGPIPE. Opening a FIFO both ways first keeps the one-way open from blocking.
 __mcpsh_discard_output() {
   # shellcheck disable=SC2094
-  exec 3<>"$1.out" 4<"$1.out" 3<>"$1.err" 5<"$1.err" 3>&- 56<&-
+  exec 3<>"$1.out" 4<"$1.out" 3<>"$1.err" 5<"$1.err" 3>&- 56<&- >/dev/null
   builtin printf 'discarding %s 0\n' "$__mcpsh_slot" >&57
   builtin command -p cat <&4 &
   builtin command -p cat <&5
@@ -140,36 +110,58 @@ __mcpsh_take_orders_from() {
   exec 55<>"$1" 56<"$1" 55>&-
 }
 
-# The loop is written out, as bash copies a function each time that it is called, and after a fork each
-# page that it writes to costs a fault.
+# Fork one worker after another, and report how each ends. Each command here costs every call. The worker is
+# written out because bash copies a function whenever it is called, and after a fork each page that it writes to
+# costs a fault.
 __mcpsh_run_slot() {
   builtin set +m
   __mcpsh_find_pid
-  builtin printf 'slot %s %s\n' "$__mcpsh_slot" "$__mcpsh_pid" >&57
+  exec >&57 # once, as a redirection on a builtin takes eight system calls
+  builtin printf 'slot %s %s\n' "$__mcpsh_slot" "$__mcpsh_pid"
   __mcpsh_take_orders_from "$1.orders"
-  __mcpsh_order=b
-  while builtin :; do
-    case $__mcpsh_order in
+  __mcpsh_lines=(b)
+  for (( ; ; )); do
+    case ${__mcpsh_lines[0]-} in
       f) ;;
       b) __mcpsh_forget_last_background ;; # the worker inherits $!, whose group holds the processes of the call before
       d) __mcpsh_discard_output "$1"; builtin exit 0 ;;
-      *) __mcpsh_next_order || builtin exit 0; builtin continue ;; # that was for a worker that was killed
+      '') builtin exit 0 ;;
+      *) "${__mcpsh_read[@]}" -n 1 -u 56 __mcpsh_lines; builtin continue ;; # that was for a worker that was killed
     esac
     # Where a cleaner has deleted a FIFO, a redirection would make a plain file in its place.
     [[ -p $1.out && -p $1.err && -f $1.request ]] || builtin exit 0
-    # The slot opens the FIFOs, so they have a writer by the time the host hears of the worker. With exec: bash 3.2
-    # would undo other redirections in the worker too, between an `exit` and the EXIT trap.
-    exec >|"$1.out" 2>|"$1.err" 55<"$1.request"
     builtin set -m
-    (__mcpsh_work) &
+    (
+      # With exec: bash 3.2 would undo other redirections between an `exit` and the EXIT trap.
+      exec >|"$1.out" 2>|"$1.err" 55<"$1.request"
+      [[ -z $__mcpsh_is_old ]] || __mcpsh_fix_old_worker
+      __mcpsh_worker=${BASHPID:-$__mcpsh_pid} __mcpsh_no_background=$! __mcpsh_level=$BASH_SUBSHELL
+      builtin trap 'builtin exit 143' TERM # before 4.0 a subshell skips its EXIT trap when a signal kills it
+      builtin printf 'worker %s %s\n' "$__mcpsh_slot" "$__mcpsh_worker" >&57
+      # The order says how many lines of the request come before its arrays. The first is code from the host that
+      # assigns the others, and holds no value.
+      "${__mcpsh_read[@]}" -n 1 -u 56 __mcpsh_lines
+      [[ -n ${__mcpsh_lines[0]-} ]] || builtin exit 0
+      "${__mcpsh_read[@]}" -n "${__mcpsh_lines[0]}" -u 55 __mcpsh_lines
+      builtin eval "${__mcpsh_lines[0]}"
+      exec 55<&- 56<&-
+      [[ -z $__mcpsh_shopts ]] || builtin shopt -s "$__mcpsh_shopts"
+      builtin set +m "-$__mcpsh_options"
+      if [[ -z $__mcpsh_lenient ]]; then
+        "$__mcpsh_function" "$__mcpsh_argument" # bare, or errexit would be ignored inside it
+      else
+        "$__mcpsh_function" "$__mcpsh_argument" || builtin exit
+      fi
+      case $?/$! in
+        "0/$__mcpsh_no_background") ;;
+        *) { __mcpsh_list_background "$?" && builtin :; } 2>/dev/null ;; # && keeps a failure from the ERR trap
+      esac
+    ) &
     builtin set +m
-    exec >/dev/null 2>&1 55<&-
-    builtin printf 'worker %s %s\n' "$__mcpsh_slot" "$!" >&57
     builtin wait "$!" && builtin : # && keeps a failure from the ERR trap
-    builtin printf 'exit %s %s\n' "$__mcpsh_slot" "$?" >&57
-    # Before 4.4 saved statuses pile up until a bare wait.
-    [[ -z $__mcpsh_is_old ]] || builtin wait
-    __mcpsh_next_order || builtin exit 0
+    builtin printf 'exit %s %s\n' "$__mcpsh_slot" "$?"
+    [[ -z $__mcpsh_is_old ]] || builtin wait # before 4.4 saved statuses pile up until a bare wait
+    "${__mcpsh_read[@]}" -n 1 -u 56 __mcpsh_lines
   done
 }
 
@@ -188,9 +180,10 @@ __mcpsh_kill() {
 
 __mcpsh_run_fork_server() {
   builtin set +m
+  builtin export MCP_CALL_ID MCP_CALL_TMPDIR MCP_CALLER MCP_CALLER_SCOPES # each call sets them
   builtin declare -F kill || builtin eval 'function kill { __mcpsh_kill "$@"; }'
-  # In 3.2 and 4.4 only the list tells every `&` from a process substitution, so `exit` must write it too.
-  if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 502)) && [[ ! -o posix ]] && ! builtin declare -F exit; then
+  # Before 5.2, and without /proc, only the list tells every `&` from a process substitution. So `exit` writes it too.
+  if [[ ! -o posix ]] && ! builtin declare -F exit; then
     builtin eval 'function exit { { __mcpsh_list_background "$?" && builtin :; } 2>/dev/null; builtin exit "$@"; }'
   fi
   # Our `local REPLY` would inherit a -i, and evaluate values.

@@ -57,6 +57,7 @@ class SlotEvent(enum.StrEnum):
 TRANSITIONS: dict[tuple[SlotState, SlotEvent], SlotState] = {
     (SlotState.ORDERED, SlotEvent.BORN): SlotState.FORKING,
     (SlotState.FORKING, SlotEvent.FORKED): SlotState.READY,
+    (SlotState.FORKING, SlotEvent.EXITED): SlotState.SPENT,
     (SlotState.READY, SlotEvent.START): SlotState.RUNNING,
     (SlotState.READY, SlotEvent.EXITED): SlotState.SPENT,
     (SlotState.RUNNING, SlotEvent.EXITED): SlotState.FINISHED,
@@ -107,9 +108,9 @@ class WorkerSlot:
         self._move(event)
         self.waiter.wake()
 
-    def start(self, request: RunRequest) -> None:
+    def start(self, request: RunRequest, scratch: str) -> None:
         """Give the waiting worker its request. Raises OSError only if the function has not started."""
-        content, first_lines = encode_request(request, self.worker)
+        content, first_lines = encode_request(request, scratch)
         self._request_size = len(content)
         if os.pwrite(self._request, content, 0) < len(content):
             raise OSError("no space left for the request")
@@ -118,8 +119,9 @@ class WorkerSlot:
 
     def output_is_held(self) -> bool:
         """Read the output that is there, and return whether any process could still write more."""
-        self.stdout.drain()
-        self.stderr.drain()
+        for reader in (self.stdout, self.stderr):
+            if reader.is_reading:
+                reader.drain()
         return self.stdout.is_reading or self.stderr.is_reading
 
     def fork_again(self, has_background: bool) -> bool:
@@ -183,7 +185,7 @@ class Run:
         scratch: str,
     ) -> None:
         self.slot = slot
-        self.scratch = scratch
+        self.scratch = scratch  # the path of the call's $MCP_CALL_TMPDIR
         self.on_message = on_message
         self.leftovers: set[str] = set()  # the names of files that bash has made for this run, beside `scratch`
         self._id = request.id
@@ -203,17 +205,25 @@ class Run:
         self._deadline.left = 0
         self.slot.waiter.wake()
 
-    async def finish(self) -> None:
+    async def finish(self, quick_seconds: float) -> None:
         """Wait for the function and its output. However this ends, also by cancellation, the worker is gone."""
         slot, gave_up = self.slot, False
-        slot.stdout.start(self._listener.on_stdout)
-        slot.stderr.start(self._listener.on_stderr)
+        slot.stdout.start(self._listener.on_stdout, watch=False)
+        slot.stderr.start(self._listener.on_stderr, watch=False)
         try:
-            await self._wait_for_exit()
+            # A quick call's output waits in the FIFOs until its exit. Watching them would cost a fifth of our time.
+            await slot.waiter.wait(min(quick_seconds, self._deadline.left))
+            if slot.status is None or slot.output_is_held():
+                slot.stdout.watch()
+                slot.stderr.watch()
+                self._deadline.left -= quick_seconds
+                await self._wait_for_exit()
             ended_by_itself = slot.state is SlotState.FINISHED and slot.status != _KILLED
             if ended_by_itself and slot.output_is_held() and await self._is_still_held():
                 gave_up = await self._wait_for_filters()
         except (asyncio.CancelledError, Exception):
+            slot.stdout.watch()
+            slot.stderr.watch()
             await uninterrupted(self._end_processes())
             raise
         if not ended_by_itself:
@@ -221,11 +231,15 @@ class Run:
             await self._is_still_held()
         self._listener.on_exit(self._ending, slot.status, gave_up)
 
+    def _has_ended(self) -> bool:
+        return self.slot.status is not None or self._ending is Ending.INTERRUPTED
+
     async def _wait_for_exit(self) -> None:
         slot = self.slot
         for pause in self._deadline.pauses():
-            await slot.waiter.wait(pause)
-            if slot.status is not None or self._ending is Ending.INTERRUPTED:
+            if not self._has_ended():
+                await slot.waiter.wait(pause)
+            if self._has_ended():
                 return
             if not process_tree.exists(slot.pid):
                 self._ending = Ending.LOST
@@ -252,7 +266,13 @@ class Run:
         from mcpsh.shell.filters import FilterWatch  # few calls get here
 
         slot = self.slot
-        watch = FilterWatch(f"{self.scratch}.jobs", self._tree, self._deadline, slot.stdout, slot.stderr)
+        watch = FilterWatch(
+            f"{os.path.dirname(self.scratch)}/call-{self._id}.jobs",
+            self._tree,
+            self._deadline,
+            slot.stdout,
+            slot.stderr,
+        )
         for pause in self._deadline.pauses(0.01, 0.1):
             watch.begin_scan()
             scan = await self._tree.scan()

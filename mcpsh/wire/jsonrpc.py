@@ -152,6 +152,9 @@ class LineFramer:
         """Yield each line that the chunk completes, less blank ones, or the error for a line over the limit."""
         *ends, start = chunk.split(b"\n")
         for end in ends:
+            if not self._line and end.startswith(b"{") and len(end) <= self._limit:  # as nearly always
+                yield end
+                continue
             self._add(end)
             line, head = bytes(self._line), self._oversize_head
             self._line, self._oversize_head = bytearray(), None
@@ -159,7 +162,8 @@ class LineFramer:
                 yield too_large(head, line)
             elif line and not line.isspace():
                 yield line
-        self._add(start)
+        if start:
+            self._add(start)
 
     def _add(self, piece: bytes) -> None:
         self._line += piece

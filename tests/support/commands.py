@@ -15,7 +15,8 @@ from mcpsh.calls.caller import Caller
 from mcpsh.calls.context import CallContext, Services
 from mcpsh.calls.result import RunResult
 from mcpsh.config import resolving
-from mcpsh.config.settings import Settings, StatedLimits
+from mcpsh.config.resolving import Config
+from mcpsh.config.settings import Settings
 from mcpsh.loading.loader import Loader
 from mcpsh.loading.script import LoadedScript, Tool
 from mcpsh.script.specs import Header, ScriptSpec
@@ -78,6 +79,8 @@ def run_without_bash(tool):
     """The empty RunResult of a call of this ToolSpec, for tests of the host's half of the helpers."""
     spec, shell = ScriptSpec(Header("test"), {tool.name: tool}, {}, {}, ()), SimpleNamespace(locate=Path)
     shell.launch = Launch(tool.where.file, b"", "bash", Path(), {}, "", False)
-    script = LoadedScript(spec, shell, Manifest({}, {}, [], None, [], False), {}, None, StatedLimits(), None)
+    script = LoadedScript(
+        spec, shell, Manifest({}, {}, [], None, [], [], False), {}, None, Config([], Settings(), Path(), {}), None
+    )
     ctx = CallContext(Services(Settings()), Caller(), {}, False, {})
     return RunResult(ctx, Tool(tool, script))
