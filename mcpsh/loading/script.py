@@ -165,7 +165,7 @@ class Tool:
         held = {env.name for env in spec.env if script.manifest.variables.get(env.name) == self.settings[env.name]}
         self.exports = {env.name: self.settings[env.name] for env in spec.env if env.name not in held}
         function, merges = "eval" if spec.wrapper else spec.function, self.limits.stderr == "merge"
-        self.setup = setup_code(function, held, script.manifest.read_only, merges, script.config.trace)
+        self.setup = setup_code(function, held, script.manifest.traits, merges, script.config.trace)
         self.owner_scopes = " ".join(script.spec.scopes)
         self.prints_text = is_textual(spec.mime_type or "text/plain")
         self._missing = script.missing_for(spec)

@@ -71,5 +71,8 @@ LOAD_ERRORS = {
         "the script fixes FUNCNEST so low that mcpsh cannot call a function",
         "Make it 32 or more.",
     ),
-    **{name: _read_only(name) for name in ("REPLY", "MCP_CALL_ID", "MCP_CALL_TMPDIR")},
+    **{
+        name: _read_only(name)
+        for name in ("REPLY", "MCP_CALL_ID", "MCP_CALL_TMPDIR", "MCP_CALLER", "MCP_CALLER_SCOPES")
+    },
 }

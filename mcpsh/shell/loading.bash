@@ -22,7 +22,6 @@ __mcpsh_replace_takeover() {
 
 __mcpsh_take_over() {
   { __mcpsh_stop_observing; } 2>/dev/null
-  __mcpsh_lenient=yes
   __mcpsh_taken_at=${BASH_LINENO[${#BASH_LINENO[@]} - 2]}
   __mcpsh_taken_depth=$((${#BASH_LINENO[@]} - 2))
   __mcpsh_finish_loading
@@ -45,13 +44,15 @@ __mcpsh_undo_settings() {
   [[ ${-//[!r]/} != r ]] || __mcpsh_refuse restricted
   { builtin : <&56 && builtin : >&57 && builtin : 55<&56; } 2>/dev/null || __mcpsh_refuse descriptors
   [[ ${FUNCNEST-} != [1-6] ]] || __mcpsh_refuse FUNCNEST
-  for __mcpsh_name in REPLY MCP_CALL_ID MCP_CALL_TMPDIR; do
+  for __mcpsh_name in REPLY MCP_CALL_ID MCP_CALL_TMPDIR MCP_CALLER MCP_CALLER_SCOPES; do
     ! __mcpsh_is_read_only "$__mcpsh_name" || __mcpsh_refuse "$__mcpsh_name"
   done
-  __mcpsh_read_only=
+  __mcpsh_traits= # what the host must know to set up a call
   for __mcpsh_name in SECONDS PS4; do
-    ! __mcpsh_is_read_only "$__mcpsh_name" || __mcpsh_read_only+=" $__mcpsh_name"
+    ! __mcpsh_is_read_only "$__mcpsh_name" || __mcpsh_traits+=" readonly-$__mcpsh_name"
   done
+  ! builtin shopt -q localvar_inherit 2>/dev/null || __mcpsh_traits+=' localvar_inherit'
+  [[ -z ${__mcpsh_taken_at-} ]] || __mcpsh_traits+=' lenient'
   builtin export -n "${!__mcpsh_@}" # after `set -a`
 }
 

@@ -123,7 +123,7 @@ class Manifest(NamedTuple):
     variables: Mapping[str, str]  # for an array, its first element
     inclusions: list[Inclusion]
     takeover: Takeover | None
-    read_only: list[str]  # those of the variables that a call sets, if it can, which the script has made read-only
+    traits: list[str]  # settings of the script that `setup_code` has to respect
     helpers: list[str]  # the names of the runtime's helpers
     holds_resources: bool  # an EXIT trap, a descriptor or a process: a second copy could clash with it
 
@@ -152,7 +152,7 @@ def read_manifest(
         {name: value for name, value in variables.items() if not name.startswith("__mcpsh_")},
         inclusions,
         takeover,
-        variables.get("__mcpsh_read_only", "").split(),
+        variables.get("__mcpsh_traits", "").split(),
         variables.get("__mcpsh_helpers", "").split(),
         holds_resources,
     )

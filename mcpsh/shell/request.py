@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from mcpsh.base.jsontext import MAX_MESSAGE_BYTES
 from mcpsh.shell import files
 
-_ALWAYS_EXPORTED = {"MCP_CALLER", "MCP_CALLER_SCOPES"}  # by runtime.bash
+_PRESET = {"MCP_CALLER": "owner", "MCP_CALLER_SCOPES": ""}  # what runtime.bash has already exported
 _PLAIN_BYTES = bytes(range(32, 127)).replace(b"\\", b"")
 
 
@@ -58,18 +58,20 @@ class RunListener(Protocol):
         """Note the end. `gave_up_output` means that a filter, such as a `tee`, may still have held some output."""
 
 
-def setup_code(
-    function: str, settings: Iterable[str], read_only: Collection[str], merge_stderr: bool, trace: bool
-) -> str:
-    """Return the part of a request that is the same for every call of a function. `settings` are only exported."""
-    code = [f"__mcpsh_function={shlex.quote(function)}" + " SECONDS=0" * ("SECONDS" not in read_only)]
-    if names := " ".join(settings):
-        code.append(f"builtin export {names}")
-    if merge_stderr:
-        code.append("exec 2>&1")
+def setup_code(function: str, settings: Iterable[str], traits: Collection[str], merge_stderr: bool, trace: bool) -> str:
+    """Return the part of a request that is the same for every call of a function. `settings` are only exported.
+
+    It begins with an assignment, so that it can go on from the assignments before it.
+    """
+    code = "__mcpsh_function=" + "__mcpsh_run_leniently __mcpsh_lenient_function=" * ("lenient" in traits)
+    code += shlex.quote(function) + " SECONDS=0" * ("readonly-SECONDS" not in traits)
     if trace:
-        code.append("__mcpsh_options+=x" + " PS4='+ ${BASH_SOURCE[0]##*/}:$LINENO: '" * ("PS4" not in read_only))
-    return "; ".join(code)
+        code += " __mcpsh_options+=x" + " PS4='+ ${BASH_SOURCE[0]##*/}:$LINENO: '" * ("readonly-PS4" not in traits)
+    if names := " ".join(settings):
+        code += f"; builtin export {names}"
+    if "localvar_inherit" in traits:
+        code += "; builtin shopt -s localvar_inherit"
+    return code + "; exec 2>&1" * merge_stderr
 
 
 def encode_request(request: RunRequest, scratch: str) -> tuple[bytes, int]:
@@ -81,28 +83,29 @@ def encode_request(request: RunRequest, scratch: str) -> tuple[bytes, int]:
     # in the environment.
     code = f"builtin unset -v {' '.join(request.variables)}; " if request.variables else ""
     # Each command costs the call some time, so the values that have no escapes are assigned in one.
-    assignments = f"__mcpsh_call={request.id} MCP_CALL_ID={request.id} MCP_CALL_TMPDIR=$__mcpsh_folder/{scratch} "
-    lines, arrays = [], {}
-    for name, value in (("__mcpsh_argument", request.argument), *request.variables.items(), *request.exports.items()):
-        if not isinstance(value, str):
-            arrays[name] = value
+    assignments = f"__mcpsh_call={request.id} MCP_CALL_ID={request.id} MCP_CALL_TMPDIR=$__mcpsh_folder/{scratch}"
+    values = {"__mcpsh_argument": request.argument, **request.variables}
+    lines, arrays, exported = [], [], ""
+    for name, value in request.exports.items():
+        if value != _PRESET.get(name):
+            values[name] = value
+            exported += f" {name}" * (name not in _PRESET)
+    for name, scalar_or_array in values.items():
+        if not isinstance(scalar_or_array, str):
+            arrays.append((name, scalar_or_array))
             continue
-        lines.append(line := _escape(value))
+        lines.append(line := _escape(scalar_or_array))
         if b"\\" in line:
             code += f'builtin printf -v {name} %b "${{__mcpsh_lines[{len(lines)}]}}"; '
         else:
-            assignments += f"{name}=${{__mcpsh_lines[{len(lines)}]}} "
-    code += assignments + request.setup
+            assignments += f" {name}=${{__mcpsh_lines[{len(lines)}]}}"
     first_lines = 1 + len(lines)
-    for name, items in arrays.items():
-        if items:
-            lines += map(_escape, items)
-            escaped = " ".join(str(index) for index, line in enumerate(lines[-len(items) :]) if b"\\" in line)
-            code += f'; __mcpsh_read_array {len(items)} {escaped}; {name}=("${{__mcpsh_lines[@]}}")'
-        else:
-            code += f"; {name}=()"
-    if unexported := request.exports.keys() - _ALWAYS_EXPORTED:
-        code += f"; builtin export {' '.join(unexported)}"
+    for name, items in arrays:
+        lines += map(_escape, items)
+        escaped = " ".join(str(index) for index, line in enumerate(lines[len(lines) - len(items) :]) if b"\\" in line)
+        read = f'; __mcpsh_read_array {len(items)} {escaped}; {name}=("${{__mcpsh_lines[@]}}")'
+        assignments += read if items else f" {name}=()"
+    code += f"{assignments} {request.setup}" + f"; builtin export{exported}" * bool(exported)
     return b"\n".join([code.encode(errors="surrogateescape"), *lines, b""]), first_lines
 
 

@@ -23,15 +23,16 @@ __mcpsh_function=   # what that call runs, and its $1
 __mcpsh_argument=
 __mcpsh_worker=     # the pid of that call's worker, which is also its process group
 __mcpsh_options=    # those of the script's options that only its functions may run under
-__mcpsh_shopts=     # the same for shopt
-__mcpsh_lenient=    # set when functions run with errexit and the ERR trap suspended
-__mcpsh_is_old=     # set before bash 4.4
-((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 404)) || __mcpsh_is_old=yes
 
-# The command that reads lines into __mcpsh_lines, given -n COUNT -u DESCRIPTOR __mcpsh_lines. mapfile is five
-# times as fast as read, but is missing or reads too far before 4.4.
-__mcpsh_read=(builtin mapfile -t)
-[[ -z $__mcpsh_is_old ]] || __mcpsh_read=(__mcpsh_read_without_mapfile)
+# Aliases make the choices that depend on the version once, while this file is parsed, and not in every call.
+# `__mcpsh_read -n COUNT -u DESCRIPTOR __mcpsh_lines` reads lines. mapfile is five times as fast as read, but is
+# missing or reads too far before 4.4.
+shopt -s expand_aliases
+if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] >= 404)); then
+  alias __mcpsh_read='builtin mapfile -t' __mcpsh_before_4_4='#'
+else
+  alias __mcpsh_read=__mcpsh_read_without_mapfile __mcpsh_before_4_4=' '
+fi
 
 # Only a -t of our own overrides TMOUT, which may be read-only.
 __mcpsh_read_without_mapfile() {
@@ -45,7 +46,7 @@ __mcpsh_read_without_mapfile() {
 # Read an array from the request: COUNT, then the index of each item that has escapes.
 __mcpsh_read_array() {
   builtin local REPLY
-  "${__mcpsh_read[@]}" -n "$1" -u 55 __mcpsh_lines
+  __mcpsh_read -n "$1" -u 55 __mcpsh_lines
   builtin shift
   for __mcpsh_index; do
     builtin printf -v REPLY %b "${__mcpsh_lines[__mcpsh_index]}"
@@ -92,6 +93,9 @@ __mcpsh_fix_old_worker() {
   __mcpsh_keep_stop_handler
 }
 
+# Run a function of a legacy server as its own main loop would: with errexit and the ERR trap suspended.
+__mcpsh_run_leniently() { "$__mcpsh_lenient_function" "$1" || builtin exit; }
+
 # Background processes still hold the call's output. Read it for as long as they live, or they would die
 # of SIGPIPE. Opening a FIFO both ways first keeps the one-way open from blocking.
 __mcpsh_discard_output() {
@@ -119,14 +123,14 @@ __mcpsh_run_slot() {
   exec >&57 # once, as a redirection on a builtin takes eight system calls
   builtin printf 'slot %s %s\n' "$__mcpsh_slot" "$__mcpsh_pid"
   __mcpsh_take_orders_from "$1.orders"
-  __mcpsh_lines=(b)
+  __mcpsh_lines=(b) __mcpsh_level=$((BASH_SUBSHELL + 1))
   for (( ; ; )); do
     case ${__mcpsh_lines[0]-} in
       f) ;;
       b) __mcpsh_forget_last_background ;; # the worker inherits $!, whose group holds the processes of the call before
       d) __mcpsh_discard_output "$1"; builtin exit 0 ;;
       '') builtin exit 0 ;;
-      *) "${__mcpsh_read[@]}" -n 1 -u 56 __mcpsh_lines; builtin continue ;; # that was for a worker that was killed
+      *) __mcpsh_read -n 1 -u 56 __mcpsh_lines; builtin continue ;; # that was for a worker that was killed
     esac
     # Where a cleaner has deleted a FIFO, a redirection would make a plain file in its place.
     [[ -p $1.out && -p $1.err && -f $1.request ]] || builtin exit 0
@@ -134,24 +138,19 @@ __mcpsh_run_slot() {
     (
       # With exec: bash 3.2 would undo other redirections between an `exit` and the EXIT trap.
       exec >|"$1.out" 2>|"$1.err" 55<"$1.request"
-      [[ -z $__mcpsh_is_old ]] || __mcpsh_fix_old_worker
-      __mcpsh_worker=${BASHPID:-$__mcpsh_pid} __mcpsh_no_background=$! __mcpsh_level=$BASH_SUBSHELL
+      __mcpsh_before_4_4 __mcpsh_fix_old_worker
+      __mcpsh_worker=${BASHPID:-$__mcpsh_pid} __mcpsh_no_background=$!
       builtin trap 'builtin exit 143' TERM # before 4.0 a subshell skips its EXIT trap when a signal kills it
       builtin printf 'worker %s %s\n' "$__mcpsh_slot" "$__mcpsh_worker" >&57
       # The order says how many lines of the request come before its arrays. The first is code from the host that
       # assigns the others, and holds no value.
-      "${__mcpsh_read[@]}" -n 1 -u 56 __mcpsh_lines
+      __mcpsh_read -n 1 -u 56 __mcpsh_lines
       [[ -n ${__mcpsh_lines[0]-} ]] || builtin exit 0
-      "${__mcpsh_read[@]}" -n "${__mcpsh_lines[0]}" -u 55 __mcpsh_lines
+      __mcpsh_read -n "${__mcpsh_lines[0]}" -u 55 __mcpsh_lines
       builtin eval "${__mcpsh_lines[0]}"
       exec 55<&- 56<&-
-      [[ -z $__mcpsh_shopts ]] || builtin shopt -s "$__mcpsh_shopts"
       builtin set +m "-$__mcpsh_options"
-      if [[ -z $__mcpsh_lenient ]]; then
-        "$__mcpsh_function" "$__mcpsh_argument" # bare, or errexit would be ignored inside it
-      else
-        "$__mcpsh_function" "$__mcpsh_argument" || builtin exit
-      fi
+      "$__mcpsh_function" "$__mcpsh_argument" # bare, or errexit would be ignored inside it
       case $?/$! in
         "0/$__mcpsh_no_background") ;;
         *) { __mcpsh_list_background "$?" && builtin :; } 2>/dev/null ;; # && keeps a failure from the ERR trap
@@ -160,8 +159,8 @@ __mcpsh_run_slot() {
     builtin set +m
     builtin wait "$!" && builtin : # && keeps a failure from the ERR trap
     builtin printf 'exit %s %s\n' "$__mcpsh_slot" "$?"
-    [[ -z $__mcpsh_is_old ]] || builtin wait # before 4.4 saved statuses pile up until a bare wait
-    "${__mcpsh_read[@]}" -n 1 -u 56 __mcpsh_lines
+    __mcpsh_before_4_4 builtin wait # saved statuses pile up until a bare wait
+    __mcpsh_read -n 1 -u 56 __mcpsh_lines
   done
 }
 
@@ -180,17 +179,16 @@ __mcpsh_kill() {
 
 __mcpsh_run_fork_server() {
   builtin set +m
-  builtin export MCP_CALL_ID MCP_CALL_TMPDIR MCP_CALLER MCP_CALLER_SCOPES # each call sets them
+  builtin unset -v MCP_CALLER MCP_CALLER_SCOPES
+  MCP_CALLER=owner MCP_CALLER_SCOPES= # a request sets these only if they differ
+  # shellcheck disable=SC2034
+  builtin export MCP_CALL_ID MCP_CALL_TMPDIR MCP_CALLER MCP_CALLER_SCOPES
   builtin declare -F kill || builtin eval 'function kill { __mcpsh_kill "$@"; }'
   # Before 5.2, and without /proc, only the list tells every `&` from a process substitution. So `exit` writes it too.
   if [[ ! -o posix ]] && ! builtin declare -F exit; then
     builtin eval 'function exit { { __mcpsh_list_background "$?" && builtin :; } 2>/dev/null; builtin exit "$@"; }'
   fi
-  # Our `local REPLY` would inherit a -i, and evaluate values.
-  if builtin shopt -q localvar_inherit; then
-    __mcpsh_shopts=localvar_inherit
-    builtin shopt -u localvar_inherit
-  fi
+  builtin shopt -u localvar_inherit || builtin : # our `local REPLY` would inherit a -i, and evaluate values
   while __mcpsh_next_order; do
     [[ -n $__mcpsh_order ]] || builtin continue
     __mcpsh_slot=$__mcpsh_order
@@ -205,3 +203,6 @@ __mcpsh_run_fork_server() {
 __mcpsh_wait_for_shutdown() {
   while __mcpsh_next_order || (($? > 128)); do builtin :; done
 }
+
+unalias __mcpsh_read __mcpsh_before_4_4
+[[ -o posix ]] || shopt -u expand_aliases
