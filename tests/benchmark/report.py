@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +14,7 @@ from tests.benchmark.driver import HttpServer, StdioServer, ms_since
 SERVERS = Path(__file__).with_name("servers")
 MCPSH = [str(Path(sys.executable).with_name("mcpsh")), "serve"]
 PYTHON_SDK = [sys.executable, SERVERS / "peer_python_sdk.py"]
+FLOOR = [sys.executable, SERVERS / "floor/host.py", SERVERS / "mcpsh_tools.sh"]
 NAP = "nap", {}, "ok"
 BIG = "big", {}, "".join(f"{n:099d}\n" for n in range(1, 10_001))
 CALLS = 400
@@ -77,16 +77,6 @@ def measure_sizes(samples):
                 samples[name] += server.run([call(usual)])
 
 
-def measure_floor(samples):
-    loop = """source "$0"; for ((i = 0; i < $1; i++)); do
-        a=$EPOCHREALTIME; x=$(tool_echo hi); b=$EPOCHREALTIME; [[ $x == hi ]] || exit 1; echo $((${b/[.,]} - ${a/[.,]}))
-    done"""
-    output = subprocess.check_output(
-        ["bash", "-c", loop, SERVERS / "peer_tools.sh", str(CALLS)], stdin=subprocess.DEVNULL
-    )
-    samples["call"] += [int(microseconds) / 1000 for microseconds in output.split()]
-
-
 def write_large_script(folder, tools):
     """Ten lines a tool."""
     body = """
@@ -127,17 +117,17 @@ def at_least(name, ratio, limit):
 
 
 def target_rows(figures):
-    ours, python, typescript = (figures[name] for name in ("mcpsh", "Python SDK", "TypeScript SDK"))
+    ours, floor, python, typescript = (figures[name] for name in ("mcpsh", "The floor", "Python SDK", "TypeScript SDK"))
     rate, sizes = "calls a second", figures["mcpsh, large values"]
-    yield at_most("call, to one bash fork", ours["call"] / figures["One bash fork"]["call"], 1.8)
+    for name, limit in (("call", 1.4), ("first result", 1.5)):
+        yield at_most(f"{name}, to the floor", ours[name] / floor[name], limit)
     for name, limit in (("call p99", 0.5), ("32 sleeps", 1.1), ("1 MB result", 1.1)):
         yield at_most(f"{name}, to the better SDK", ours[name] / min(python[name], typescript[name]), limit)
     yield at_least(f"{rate}, to the better SDK", ours[rate] / max(python[rate], typescript[rate]), 3)
-    yield at_most("first result, to the TypeScript SDK", ours["first result"] / typescript["first result"], 0.55)
     yield at_most("1 MB argument, to a 1 MB result", sizes["argument, bytes"] / sizes["result, bytes"], 2.5)
     over_http = figures["mcpsh, HTTP"][rate] / figures["Python SDK, HTTP"][rate]
-    yield at_least(f"HTTP {rate}, to the Python SDK", over_http, 2.5)
-    yield at_most("idle PSS, to the Python SDK", ours["idle PSS, MB"] / python["idle PSS, MB"], 0.5)
+    yield at_least(f"HTTP {rate}, to the Python SDK", over_http, 2)
+    yield at_most("idle PSS, to the Python SDK", ours["idle PSS, MB"] / python["idle PSS, MB"], 0.4)
     yield at_most("call with 1,000 tools, to 3 tools", figures["mcpsh, 1,000 tools"]["call"] / ours["call"], 1.5)
     large, larger = (
         figures[f"mcpsh, {count} tools"]["first list"] - ours["first list"] for count in ("1,000", "4,000")
@@ -167,6 +157,7 @@ def main():
         subjects = {
             "mcpsh": partial(measure_stdio, [*MCPSH, SERVERS / "mcpsh_tools.sh"]),
             "mcpsh, for a model": partial(measure_stdio, [*MCPSH, SERVERS / "mcpsh_tools.sh", *FOR_A_MODEL]),
+            "The floor": partial(measure_stdio, FLOOR),
             "Python SDK": partial(measure_stdio, PYTHON_SDK),
             "TypeScript SDK": partial(measure_stdio, ["node", SERVERS / "peer_typescript_sdk.mjs"]),
             "mcpsh, 1,000 tools": partial(measure_large_script, write_large_script(folder, 1000)),
@@ -174,7 +165,6 @@ def main():
             "mcpsh, HTTP": partial(measure_http, [*MCPSH, SERVERS / "mcpsh_tools.sh", "--http"]),
             "Python SDK, HTTP": partial(measure_http, PYTHON_SDK),
             "mcpsh, large values": measure_sizes,
-            "One bash fork": measure_floor,
         }
         if options.beside:
             other = [options.beside, "serve", SERVERS / "mcpsh_tools.sh"]

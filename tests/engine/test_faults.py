@@ -141,7 +141,7 @@ def test_descriptors_run_out():
         }
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, limits)
         assert recovers(server) and not server.programs()
-        eventually(lambda: not list(server.temporary.glob("*/used-*")))
+        eventually(lambda: not list(server.temporary.glob("*/tmp-*")))
 
 
 def test_fork_fails():
@@ -176,4 +176,4 @@ def test_threads_run_out(tmp_path):
         assert server.run("exec > >(sleep 0.3; cat); echo late").text == "late"
         assert server.run("sleep 1000 & sleep 1000", "brief").code == "timeout"
         assert not server.programs()
-        eventually(lambda: not list(server.temporary.glob("*/used-*")))
+        eventually(lambda: not list(server.temporary.glob("*/tmp-*")))
