@@ -16,7 +16,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.config import resolving
 from mcpsh.config.resolving import Config
 from mcpsh.server.local_client import LocalClient
-from mcpsh.server.server import Server as CoreServer
+from mcpsh.server.server import McpServer
 from mcpsh.wire import jsonrpc
 
 if TYPE_CHECKING:
@@ -100,9 +100,9 @@ def _configure(scripts: Sequence[str | os.PathLike[str]], settings: Mapping[str,
 
 
 @asynccontextmanager
-async def _running(config: Config) -> AsyncIterator[CoreServer]:
+async def _running(config: Config) -> AsyncIterator[McpServer]:
     """Run a server. Its log goes to the logger `mcpsh`, unless a setting asks for one of its own."""
-    server, settings = CoreServer(config), config.settings
+    server, settings = McpServer(config), config.settings
     with ExitStack() as stack:
         if settings.log_file or settings.log_level:
             stack.enter_context(log.writing_log(server.log, settings.log_level, settings.log_file, settings.log_format))

@@ -9,7 +9,7 @@ class BadToken(Exception):
     """The token is invalid. The message completes "The token …", and never quotes it."""
 
 
-class CannotTell(Exception):
+class IssuerUnreachable(Exception):
     """The token could not be checked, because its issuer is unreachable."""
 
 
@@ -17,8 +17,8 @@ class Authority(Protocol):
     """A source of callers and their scopes."""
 
     async def grant_of(self, token: str) -> Grant:
-        """Return the caller and scopes of a token, or raise BadToken or CannotTell."""
+        """Return the caller and scopes of a token, or raise BadToken or IssuerUnreachable."""
 
-    def has_withdrawn(self, grant: Grant) -> bool: ...
+    def is_revoked(self, grant: Grant) -> bool: ...
     async def refresh(self) -> None:
         """Reload the callers or keys, if a reload is due."""

@@ -41,7 +41,7 @@ class Callers:
             return grant
         raise BadToken("is not that of any caller")
 
-    def has_withdrawn(self, grant: Grant) -> bool:
+    def is_revoked(self, grant: Grant) -> bool:
         current = self._by_digest.get(grant.digest)
         return not (current and current.name == grant.name and current.scopes >= grant.scopes)
 

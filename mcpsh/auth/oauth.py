@@ -13,7 +13,7 @@ import anyio
 import jwt
 from anyio import to_thread
 
-from mcpsh.auth import BadToken, CannotTell
+from mcpsh.auth import BadToken, IssuerUnreachable
 from mcpsh.base import __version__, jsontext, text
 from mcpsh.base.errors import ParseError
 from mcpsh.base.jsontext import Json
@@ -74,7 +74,7 @@ class AccessTokens:
             raise BadToken(_TOKEN_ERRORS[jwt.ExpiredSignatureError])
         return cached[1]
 
-    def has_withdrawn(self, grant: Grant) -> bool:
+    def is_revoked(self, grant: Grant) -> bool:
         """Return False: a JWT cannot be revoked, and only expires."""
         return False
 
@@ -145,7 +145,7 @@ class Issuer:
         self._error: str | None = None  # why the last fetch failed
 
     async def keys_for(self, id: object, algorithm: str) -> list[Key]:
-        """Return the matching keys, or raise CannotTell. An unknown key may be new, so wait for the next fetch."""
+        """Return the matching keys, or raise IssuerUnreachable. An unknown key may be new, so wait for a fetch."""
 
         def matching() -> list[Key]:
             return [key for key in self.keys if id in (None, key.id) and algorithm in key.algorithms]
@@ -153,7 +153,7 @@ class Issuer:
         if not matching():
             await self._fetch_after(time.monotonic())
             if self._error and not matching():
-                raise CannotTell
+                raise IssuerUnreachable
         return matching()
 
     async def refresh(self) -> None:

@@ -11,7 +11,7 @@ from typing import TypeVar, TypeVarTuple
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_LONGEST_PAUSE = 0.25
+_MAX_PAUSE = 0.25
 _TIMER_LATENESS = 0.01  # how late a timer may be on a host that is running
 _LAST_PAUSE = 0.001
 
@@ -26,7 +26,7 @@ class Deadline:
     def __init__(self, seconds: float) -> None:
         self.left = seconds
 
-    def pauses(self, first: float = _LONGEST_PAUSE, longest: float = _LONGEST_PAUSE) -> Iterator[float]:
+    def pauses(self, first: float = _MAX_PAUSE, longest: float = _MAX_PAUSE) -> Iterator[float]:
         """Yield pauses that double up to `longest`. Wait for at most each one, and check again after it."""
         pause, longest = first, min(longest, max(self.left / 4, _TIMER_LATENESS))
         while self.left > 0:

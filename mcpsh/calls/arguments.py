@@ -10,14 +10,14 @@ from mcpsh.base.jsontext import Json
 from mcpsh.base.waiting import in_thread
 from mcpsh.calls.failures import Failed, Failure, not_configured
 from mcpsh.loading.script import Tool
-from mcpsh.schema.messages import Fault, faults_of, wrong_value
+from mcpsh.schema.messages import Violation, faults_of, wrong_value
 from mcpsh.schema.params import Param, root_variable, untyped
 from mcpsh.schema.repair import repair
 from mcpsh.script.specs import ANY_OBJECT, ToolSpec
 
-_MOST_FAULTS_SHOWN = 50
+_MAX_FAULTS_SHOWN = 50
 _QUICK_VALUES = 200
-_LONGEST_PATH = 4096
+_MAX_PATH_LENGTH = 4096
 
 
 class Arguments(NamedTuple):
@@ -38,7 +38,7 @@ async def validate(tool: Tool, given: Json) -> Arguments:
 def bind(tool: ToolSpec, given: Json, cwd: Path = Path(), settings: Mapping[str, str] = {}) -> Arguments:
     """Return the arguments, or raise Failed with every fault at once. A `root=` may use `cwd` and `settings`."""
     schema = tool.input
-    faults: list[Fault] = []
+    faults: list[Violation] = []
     if schema.written is ANY_OBJECT or schema.surely_accepts(given):
         values = dict(given)
     else:
@@ -112,7 +112,7 @@ def _as_options(param: Param, flag: str, value: Any) -> Iterator[str]:
             yield from [flag + as_word(item)] if flag.endswith("=") else [flag, as_word(item)]
 
 
-def _checked(value: Any, path: Sequence[str | int], kind: str, root: Path | None, faults: list[Fault]) -> Any:
+def _checked(value: Any, path: Sequence[str | int], kind: str, root: Path | None, faults: list[Violation]) -> Any:
     """Return a value with any path in it resolved, and add the rules that it breaks to `faults`."""
     if isinstance(value, list):
         return [_checked(item, [*path, index], kind, root, faults) for index, item in enumerate(value)]
@@ -136,7 +136,7 @@ def _resolve_root(tool: str, root: str, cwd: Path, settings: Mapping[str, str]) 
 
 def _under(root: Path, path: str) -> str | None:
     """Return the real path of `path`, or None if that is not inside `root`."""
-    if len(path) > _LONGEST_PATH:
+    if len(path) > _MAX_PATH_LENGTH:
         return None
     resolved = os.path.realpath(root / path)
     # At a symlink loop realpath gives up and only tidies the rest, which may leave a link unresolved.
@@ -144,10 +144,10 @@ def _under(root: Path, path: str) -> str | None:
     return resolved if is_resolved and Path(resolved).is_relative_to(root) else None
 
 
-def _invalid_input(tool: ToolSpec, faults: list[Fault]) -> Failure:
-    said = " ".join(map(str, faults[:_MOST_FAULTS_SHOWN]))
+def _invalid_input(tool: ToolSpec, faults: list[Violation]) -> Failure:
+    said = " ".join(map(str, faults[:_MAX_FAULTS_SHOWN]))
     properties = tool.input.document.get("properties", {})
-    names = [str(fault.path[0]) for fault in faults[:_MOST_FAULTS_SHOWN] if fault.path]
+    names = [str(fault.path[0]) for fault in faults[:_MAX_FAULTS_SHOWN] if fault.path]
     meant = filter(None, (name if name in properties else text.nearest(name, properties) for name in names))
     expected = {name: properties[name] for name in meant}
     message = f"Invalid input: {tool.name}. {said} Correct this and call {tool.name} again."

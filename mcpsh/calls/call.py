@@ -15,7 +15,7 @@ from mcpsh.calls.arguments import Arguments, validate
 from mcpsh.calls.caller import CallRecord
 from mcpsh.calls.classify import classify
 from mcpsh.calls.context import CallContext
-from mcpsh.calls.elicitation import MOST_ROUNDS, Elicitation, NeedsInput, supported_by
+from mcpsh.calls.elicitation import MAX_ROUNDS, Elicitation, NeedsInput, supported_by
 from mcpsh.calls.failures import Failed, Failure, Success
 from mcpsh.calls.helpers import handle_helper
 from mcpsh.calls.rendering import render, render_refusal
@@ -25,7 +25,7 @@ from mcpsh.script.specs import ToolSpec
 from mcpsh.shell.pool import ShellGone
 from mcpsh.shell.request import RunRequest
 
-_MOST_SHELLS = 5
+_MAX_SHELLS = 5
 
 
 class Accepted(NamedTuple):
@@ -74,20 +74,20 @@ async def _run_until_done(ctx: CallContext, spec: ToolSpec, completing: str | No
     if not ctx.is_job:  # a job was counted when it was accepted
         ctx.server.limiter.check_rate(ctx.caller.name, spec.name)
     dead_shells = 0
-    while dead_shells < _MOST_SHELLS:
+    while dead_shells < _MAX_SHELLS:
         try:
             return await run_tool(ctx, spec, completing)
         except ShellGone:
             dead_shells += 1
         except NeedsInput as needed:
             ctx.elicitation.ask(spec.name, needed.questions, ctx.capabilities)
-            if ctx.elicitation.rounds > MOST_ROUNDS:
+            if ctx.elicitation.rounds > MAX_ROUNDS:
                 why = "a question needs a valid answer, and the same words in every replay"
-                return failures.internal_error(spec.name, f"no result after {MOST_ROUNDS} rounds; {why}")
+                return failures.internal_error(spec.name, f"no result after {MAX_ROUNDS} rounds; {why}")
             if not (responses := await ctx.ask(ctx.elicitation.open)):
                 return ctx.elicitation
             await ctx.elicitation.take_responses(responses)
-    raise NotStarted(f"{_MOST_SHELLS} shells in a row ended before they could run it")
+    raise NotStarted(f"{_MAX_SHELLS} shells in a row ended before they could run it")
 
 
 async def recorded(ctx: CallContext, kind: str, name: str, arguments: Json, work: Awaitable[T]) -> T | Failure:

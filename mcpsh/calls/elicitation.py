@@ -24,7 +24,7 @@ from mcpsh.schema.repair import repair
 from mcpsh.schema.validation import Schema
 from mcpsh.script.specs import ToolSpec
 
-MOST_ROUNDS = 50
+MAX_ROUNDS = 50
 LIFETIME_SECONDS = 600  # of an open question
 CONFIRM, ASK = "@confirm", "@ask"
 _ELICIT = "elicitation/create"

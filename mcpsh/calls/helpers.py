@@ -28,7 +28,7 @@ from mcpsh.wire import content
 from mcpsh.wire.protocol import LOG_LEVELS
 
 _URI = r"[A-Za-z][A-Za-z0-9+.-]*:.+"
-_LONGEST_NOTICE = 2**17  # even escaped, this fits the largest event that clients take
+_MAX_NOTICE_LENGTH = 2**17  # even escaped, this fits the largest event that clients take
 _EPOCH_SECONDS = 1e9  # nobody waits 30 years: a number above this is a time, as in X-RateLimit-Reset
 _PARSED_TYPES = ("integer", "number", "boolean", "object")  # no empty word or JSON array is one of these
 
@@ -122,7 +122,7 @@ def _log(call: HelperCall) -> None:
     level = re.sub("^warn$", "warning", call.words[0].lower()) if call.words else ""
     if level not in LOG_LEVELS or len(call.words) < 2:
         raise _UsageError(f"it needs a level ({', '.join(LOG_LEVELS)}) and a message")
-    message = call.capped(b" ".join(call.raw[1:]), _LONGEST_NOTICE)
+    message = call.capped(b" ".join(call.raw[1:]), _MAX_NOTICE_LENGTH)
     if call.run_if_any:
         call.run.ctx.log(level, message)
     else:
@@ -137,7 +137,7 @@ def _progress(call: HelperCall) -> None:
     rest = words[1:] if total is None and len(words) == 2 else words[2:]
     if done is None or len(rest) > 1 or (total is None and len(words) == 3 and words[1]):
         raise _UsageError("DONE and TOTAL must be numbers, and MESSAGE must be quoted")
-    call.run.ctx.progress(done, total, rest[0][:_LONGEST_NOTICE] if rest else None)
+    call.run.ctx.progress(done, total, rest[0][:_MAX_NOTICE_LENGTH] if rest else None)
 
 
 def _set(call: HelperCall) -> None:

@@ -12,7 +12,7 @@ from mcpsh.config.settings import Limits, Settings
 from mcpsh.loading.script import Tool
 from mcpsh.script.specs import ScriptSpec
 
-_MOST_BUCKETS = 10_000
+_MAX_BUCKETS = 10_000
 
 
 class Limiter:
@@ -45,7 +45,7 @@ class Limiter:
         if rate := self._settings.caller_rate_limit:
             self._buckets[caller] = self._buckets.pop(caller, _TokenBucket(rate))
             buckets.insert(0, (self._buckets[caller], "your"))
-            if len(self._buckets) > _MOST_BUCKETS:
+            if len(self._buckets) > _MAX_BUCKETS:
                 del self._buckets[next(iter(self._buckets))]
         for bucket, whose in buckets:
             if wait := bucket.seconds_to_wait():

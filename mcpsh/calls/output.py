@@ -10,14 +10,14 @@ from mcpsh.base.redactor import MaskedStream, Redactor
 from mcpsh.wire import jsonrpc
 
 OPEN_ROWS = 200
-_LONGEST_ROW = 65536
+_MAX_ROW_LENGTH = 65536
 _FARTHEST_MOVE = 1000
 _MOVE = r"[\r\x08]|\x1b(?:\[([0-9]{0,9})([A-GJKsu])|([78]))"
 _COLOUR = r"\x1b\[[0-9;]*m"
 _UNFINISHED_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z"
-_LONGEST_ESCAPE = 4096
+_MAX_ESCAPE_LENGTH = 4096
 _LAST_LINES = 20  # of a chunk: more would not get past the rate limit on progress
-_LONGEST_MESSAGE = 200
+_MAX_MESSAGE_LENGTH = 200
 
 
 class Capture:
@@ -92,7 +92,7 @@ class Screen:
     def feed(self, chunk: str) -> None:
         chunk, self._held = self._held + chunk, ""
         if "\x1b" in chunk:
-            if unfinished := re.compile(_UNFINISHED_ESCAPE).search(chunk, max(0, len(chunk) - _LONGEST_ESCAPE)):
+            if unfinished := re.compile(_UNFINISHED_ESCAPE).search(chunk, max(0, len(chunk) - _MAX_ESCAPE_LENGTH)):
                 chunk, self._held = chunk[: unfinished.start()], unfinished[0]
             chunk = re.sub(_COLOUR, "", chunk)
         position = 0
@@ -120,7 +120,7 @@ class Screen:
         if start < len(piece):  # at the end, where nearly all output is written
             rows[-1:] = (rows[-1] + piece[start:]).rsplit("\n", self._open_rows)
             self._row, self._column = len(rows) - 1, len(rows[-1])
-        if self._column > _LONGEST_ROW:
+        if self._column > _MAX_ROW_LENGTH:
             self._flush()
         elif (settled := len(rows) - self._open_rows) > 0:
             self._pass_on("\n".join([*rows[:settled], ""]))
@@ -141,7 +141,7 @@ class Screen:
         elif kind in "BE":
             self._row = min(len(rows) - 1, self._row + steps)
         elif kind in "CD\x08":
-            self._column = min(_LONGEST_ROW, max(0, self._column + (steps if kind == "C" else -steps)))
+            self._column = min(_MAX_ROW_LENGTH, max(0, self._column + (steps if kind == "C" else -steps)))
         elif kind == "G":
             self._column = steps - 1
         elif kind == "K":
@@ -198,7 +198,7 @@ class LinesAsProgress:
         self._redactor = redactor
         self._report = report
         self._of_lines = of_lines
-        self._longest = 4 * _LONGEST_MESSAGE + redactor.reach
+        self._longest = 4 * _MAX_MESSAGE_LENGTH + redactor.reach
         self._unfinished = b""
         self._count = 0
 
@@ -209,7 +209,7 @@ class LinesAsProgress:
         for line in lines[-_LAST_LINES:]:
             if said := self._of_lines(text.readable(line[: self._longest])).strip():
                 self._count += 1
-                self._report(self._count, None, self._redactor.mask(said, 0, _LONGEST_MESSAGE))
+                self._report(self._count, None, self._redactor.mask(said, 0, _MAX_MESSAGE_LENGTH))
 
     def close(self) -> None:
         self.feed(b"\n")

@@ -10,9 +10,9 @@ from typing import IO, NamedTuple, Protocol
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
 
-MOST_FOR_ONE = 64 * 2**20
-MOST_IN_ALL = 512 * 2**20
-_MOST_OUTPUTS = 10_000
+MAX_BYTES_PER_OUTPUT = 64 * 2**20
+MAX_TOTAL_BYTES = 512 * 2**20
+_MAX_OUTPUTS = 10_000
 READER = "mcpsh_read"
 # Some clients keep only about 4,000 characters of each end, so the marker stays that near to one. An eighth of the
 # budget is left for the marker, and for what a failure adds.
@@ -43,8 +43,8 @@ class Spool:
     bytes ever written, and the file holds the last `capacity` of them.
     """
 
-    def __init__(self, capacity: int = MOST_IN_ALL, most_for_one: int = MOST_FOR_ONE) -> None:
-        self.most_for_one = most_for_one
+    def __init__(self, capacity: int = MAX_TOTAL_BYTES, max_per_output: int = MAX_BYTES_PER_OUTPUT) -> None:
+        self.max_per_output = max_per_output
         self.readers = asyncio.Semaphore(2)  # so that searches leave the processor to calls
         self._capacity = capacity
         self._file: IO[bytes] | None = None
@@ -54,7 +54,7 @@ class Spool:
     def begin(self, owner: str) -> "SpooledOutput":
         while self._outputs:
             oldest = next(iter(self._outputs.values()))
-            if not oldest.is_lost and len(self._outputs) < _MOST_OUTPUTS:
+            if not oldest.is_lost and len(self._outputs) < _MAX_OUTPUTS:
                 break
             del self._outputs[oldest.id]
         output = SpooledOutput(self, owner)
@@ -124,7 +124,7 @@ class SpooledOutput:
         """Add whole UTF-8 characters."""
         if self.is_lost or not self.is_whole:
             return
-        if len(data) > (room := self._spool.most_for_one - self.size):
+        if len(data) > (room := self._spool.max_per_output - self.size):
             data, self.is_whole = data[: character_start(data, room)], False
         try:
             position = self._spool.write(data)

@@ -26,7 +26,7 @@ _OVERLAP_BYTES = 1024  # where a block ends inside a line
 _EXCERPT = 500  # characters on each side of a match
 _COUNT = re.compile(r"([^\w\].-]?)\{\s*(\d+)")  # with what comes before it, unless that is plainly one character
 _RECURSION = re.compile(r"\\.|(\(\?(?:R|[+-]?\d+|(?:&|P[>&])\w+)\))")  # one that never ends takes 500 MB
-_MOST_REPEATS = 10_000  # `regex` builds a pattern with its repeats written out
+_MAX_REPEATS = 10_000  # `regex` builds a pattern with its repeats written out
 _MATCH_SECONDS = 2.0
 _SEARCH_SECONDS = 10.0
 
@@ -129,7 +129,7 @@ def _compiled(pattern: str) -> "regex.Pattern[str]":
     # Only the counts of groups, which may be nested, can multiply others.
     counts = [(after_group, max(1, int(count))) for after_group, count in _COUNT.findall(pattern)]
     factor = math.prod(count for after_group, count in counts if after_group)
-    if factor * max(1, sum(count for after_group, count in counts if not after_group)) > _MOST_REPEATS:
+    if factor * max(1, sum(count for after_group, count in counts if not after_group)) > _MAX_REPEATS:
         raise _invalid("pattern: its repeat counts are too large. Send one with + or * instead.")
     if any(_RECURSION.findall(pattern)):
         raise _invalid("pattern: it calls itself or one of its groups. Send one with + or * instead.")

@@ -17,7 +17,7 @@ from mcpsh.wire.protocol import Revision
 _CUT_SHORT = ("timeout", "retryable_transient_error")
 _STDERR_BUDGET = Budget(2600, 200)  # what a cut stdout leaves of the budget
 _LEAST_TEXT_BYTES = 3_000  # what a structured result must leave for the text beside it
-_LONGEST_FAILURE_BLOCK = 4_000
+_MAX_FAILURE_BLOCK_LENGTH = 4_000
 _OUTPUT_KEY = "mcpsh/output"
 _NO_ROOM_FOR_A_COPY = "The result is in structuredContent. It is too large to send as text as well."
 
@@ -133,7 +133,7 @@ def _success_within(ctx: CallContext, budget: Budget, success: Success) -> Succe
 
 
 def _failure_within(ctx: CallContext, budget: Budget, failure: Failure) -> Failure:
-    if _json_block_size(failure) > _LONGEST_FAILURE_BLOCK:
+    if _json_block_size(failure) > _MAX_FAILURE_BLOCK_LENGTH:
         lines = [f"{key}: {value}" for key, value in failure.data.items()]
         failure = failure._replace(messages=["\n".join([*failure.messages, *lines])], data={}, expected={})
     cut = _cut(ctx, budget, list(failure.messages), _json_block_size(failure))

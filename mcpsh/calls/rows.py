@@ -16,7 +16,7 @@ Column = tuple[tuple[str, ...], Json, bool]  # its path in a row, its schema, an
 # The csv module will not do: it cannot tell "" from nothing, and its limit on a cell's size is process-wide.
 _CSV_CELL = r'(?:"((?:[^"]++|"")*+)"|(?!")([^,\r\n]*+))(,|\r\n|\n|\r|\Z)'
 _TSV_LINE = r"[^\r\n]+"
-_MOST_ESCAPING = 3  # how many times longer JSON is with its non-ASCII text escaped
+_MAX_ESCAPING = 3  # how many times longer JSON is with its non-ASCII text escaped
 _TRUTH = dict.fromkeys(("true", "t", "1"), True) | dict.fromkeys(("false", "f", "0"), False)
 
 
@@ -37,7 +37,7 @@ def number_in(word: str) -> float | None:
 
 def from_json(name: str, content: str, items: Json, limit: int, mask: Callable[[str], str]) -> list[Any]:
     """Return the rows in one JSON array, or in one value after another as in JSON Lines."""
-    if len(content) - sum(map(content.count, " \t\r\n")) > limit * _MOST_ESCAPING:
+    if len(content) - sum(map(content.count, " \t\r\n")) > limit * _MAX_ESCAPING:
         raise TooManyRows
     try:
         values = jsontext.parse_all(mask(content))

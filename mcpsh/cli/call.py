@@ -24,12 +24,12 @@ from mcpsh.cli.running import logging_to
 from mcpsh.config import resolving
 from mcpsh.config.kinds import OWNER
 from mcpsh.config.resolving import Config
-from mcpsh.jobs.record import MOST_OUTPUT_BYTES, line_of
+from mcpsh.jobs.record import MAX_OUTPUT_BYTES, line_of
 from mcpsh.schema import params
-from mcpsh.schema.patterns import OutOfTime
+from mcpsh.schema.patterns import MatchTimeout
 from mcpsh.script.registry import Registry
 from mcpsh.server.local_client import LocalClient
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 
 
 def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
@@ -81,7 +81,7 @@ def call_command(
     TOOL may also be a prompt's name or a resource's URI. Values are typed by the schema; repeat NAME=VALUE
     for an array. Exits with 0, with 1 if the call failed, or with 2 if the command line or the script is wrong.
     """
-    server, settings = Server(config._replace(trace=trace)), config.settings
+    server, settings = McpServer(config._replace(trace=trace)), config.settings
     ended: list[CallRecord] = []
     server.observers.append(lambda event: ended.append(event) if isinstance(event, CallRecord) else None)
     if settings.log_file or not settings.log_level:  # otherwise the log itself is on the screen
@@ -132,7 +132,7 @@ def _request(
             return method, {"name": name, "arguments": _arguments(entries[name].input.document, pairs, as_json)}
     try:
         is_resource = registry.resource_at(name)
-    except OutOfTime as error:
+    except MatchTimeout as error:
         raise click.UsageError(f"The URI is too long: {error}.") from None
     if is_resource:
         if pairs or as_json:
@@ -196,7 +196,7 @@ def jobs_command(config: Config, id: str | None, follow: bool, cancel: bool) -> 
     if (follow or cancel) and not id:
         raise click.UsageError("--follow and --cancel need a job's ID. Without them, this lists the jobs.")
     options.refuse_a_second_script(id or "")
-    server = Server(config)
+    server = McpServer(config)
     server.owner = server.owner._replace(sees_all_jobs=True)
 
     async def look(_: running.Signals) -> bool:
@@ -214,7 +214,7 @@ def jobs_command(config: Config, id: str | None, follow: bool, cancel: bool) -> 
         sys.exit(0 if running.run(look) else 1)
 
 
-async def _list(server: Server) -> bool:
+async def _list(server: McpServer) -> bool:
     jobs = await server.jobs.latest(server.owner)
     for job in jobs:
         click.echo("\t".join(line_of(job) + [job.caller] * (job.caller != OWNER)))
@@ -223,14 +223,14 @@ async def _list(server: Server) -> bool:
     return True
 
 
-async def _show(server: Server, id: str, follow: bool, cancel: bool) -> bool:
+async def _show(server: McpServer, id: str, follow: bool, cancel: bool) -> bool:
     jobs = server.jobs
     job = await jobs.find(id, server.owner)
     if cancel:
         job = await jobs.cancel(job)
     if not (follow or cancel or job.is_final):
         terminal.remark("\t".join(line_of(job)))
-        click.echo(await jobs.output(job, 0, MOST_OUTPUT_BYTES), nl=False)
+        click.echo(await jobs.output(job, 0, MAX_OUTPUT_BYTES), nl=False)
         return True
     entry = server.registry.find("tool", job.tool)
     live = terminal.LiveOutput(is_aside=bool(entry and entry.output))

@@ -19,7 +19,7 @@ from mcpsh.schema.messages import describe_schema
 from mcpsh.script.registry import Registry
 from mcpsh.server import listing
 from mcpsh.server.local_client import LocalClient
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 
 _TRAITS = {
     ("readOnlyHint", True): "read-only",
@@ -41,7 +41,7 @@ def list_command(config: Config, as_json: bool, markdown: bool) -> None:
     """Show the tools, prompts and resources that are served."""
     if as_json and markdown:
         raise click.UsageError("Choose --json or --markdown, not both.")
-    server = Server(config)
+    server = McpServer(config)
 
     async def fetch(_: running.Signals) -> Json:
         async with server.running():

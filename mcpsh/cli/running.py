@@ -57,9 +57,9 @@ async def _supervise(main: Callable[[Signals], Coroutine[Any, Any, T]]) -> T:
 
 
 @contextmanager
-def logging_to(log: Log, settings: Settings, usual_level: str | None) -> Iterator[None]:
-    """Write the log, and that of libraries, where the settings say. With no `usual_level`, they must ask for it."""
-    level = settings.log_level or usual_level
+def logging_to(log: Log, settings: Settings, default_level: str | None) -> Iterator[None]:
+    """Write the log, and that of libraries, where the settings say. With no `default_level`, they must ask for it."""
+    level = settings.log_level or default_level
     if not (level or settings.log_file):
         yield
         return

@@ -36,7 +36,7 @@ def serve_command(config: Config) -> None:
     started = [_start_early(script, config) for script in config.scripts] if may_start_early else []
 
     from mcpsh.cli import running
-    from mcpsh.server.server import Server
+    from mcpsh.server.server import McpServer
     from mcpsh.transports import stdio
 
     if settings.http:
@@ -47,7 +47,7 @@ def serve_command(config: Config) -> None:
         if os.isatty(0):
             click.echo("mcpsh: waiting for an MCP client on stdin. To try a tool yourself, use `mcpsh call`.", err=True)
         wire = stdio.take_wire()
-    server = Server(config)
+    server = McpServer(config)
 
     async def serve(signals: running.Signals) -> None:
         async with server.running(started=started, is_serving=True):
@@ -82,12 +82,12 @@ def worker_command(config: Config) -> None:
     On TERM it takes no more jobs, and gives those that are running the --drain time.
     """
     from mcpsh.cli import running
-    from mcpsh.server.server import Server
+    from mcpsh.server.server import McpServer
 
     if not isinstance(config.settings.store, str):
         fix = "Give it --store postgresql://…, or MCPSH_STORE. On one machine, jobs need no worker."
         raise McpshError("a worker needs a Postgres store", fix)
-    server = Server(config)
+    server = McpServer(config)
     if server.audit:
         server.audit.open()
 

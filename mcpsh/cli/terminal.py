@@ -21,7 +21,7 @@ from mcpsh.calls.failures import Failed, Failure
 from mcpsh.schema.messages import describe_schema, faults_of
 from mcpsh.schema.repair import repair
 from mcpsh.schema.validation import Schema
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.transports import stdio
 
 _YES_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False, "": False}
@@ -179,7 +179,7 @@ class LiveOutput:
         return result if rest == said else result | {"content": [first | {"text": rest}, *others]}
 
 
-async def explanation(server: Server, job_id: str) -> list[str]:
+async def explanation(server: McpServer, job_id: str) -> list[str]:
     """Return what only the operator is told of a job that has failed."""
     try:
         job = await server.jobs.find(job_id, server.owner)

@@ -52,7 +52,7 @@ class Config(NamedTuple):
         return [path.resolve() for path in ([self.file] if self.file else [script.path for script in self.scripts])]
 
     @property
-    def usual_store(self) -> Path:
+    def default_store(self) -> Path:
         """Return the default folder for jobs."""
         state = self.environment.get("XDG_STATE_HOME", "")
         return (Path(state) if os.path.isabs(state) else Path.home() / ".local/state") / "mcpsh"

@@ -40,14 +40,14 @@ _DATABASE_FILE, _LOCK_FILE = "jobs.db", "opening.lock"
 
 
 class StoreError(McpshError):
-    """A failure of the job store. `heals_itself` means that a retry may succeed."""
+    """A failure of the job store. `is_transient` means that a retry may succeed."""
 
-    def __init__(self, place: str, cause: object, fix: str, heals_itself: bool = False) -> None:
+    def __init__(self, place: str, cause: object, fix: str, is_transient: bool = False) -> None:
         super().__init__(f"the job store {place}: {cause}", fix)
-        self.heals_itself = heals_itself
+        self.is_transient = is_transient
 
 
-class Unconfirmed(StoreError):
+class CommitUnconfirmed(StoreError):
     """The connection failed during COMMIT, so the transaction may have been stored."""
 
 
@@ -131,7 +131,7 @@ class Sqlite(Database):
         """Convert an error to a StoreError that has a fix."""
         name = getattr(error, "sqlite_errorname", "")
         if name.startswith("SQLITE_BUSY"):
-            return StoreError(str(self._file), error, "Find the process that holds it.", heals_itself=True)
+            return StoreError(str(self._file), error, "Find the process that holds it.", is_transient=True)
         is_corrupt = name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
         fix = (
             "Move the file away; its jobs go with it." if is_corrupt else "Check its permissions and its disk's space."

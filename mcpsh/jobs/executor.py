@@ -21,8 +21,8 @@ from mcpsh.calls.failures import Failed, Failure, Success, internal_error
 from mcpsh.calls.paging import Expired, character_start
 from mcpsh.config.kinds import OWNER
 from mcpsh.jobs.database import StoreError
-from mcpsh.jobs.record import MOST_OUTPUT_BYTES, Ended, Job, State
-from mcpsh.jobs.store import MOST_BYTES, Store, share_output
+from mcpsh.jobs.record import MAX_OUTPUT_BYTES, Job, JobResult, State
+from mcpsh.jobs.store import MAX_BYTES, Store, share_output
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class JobExecutor:
     async def perform(self, job: Job, server: Services) -> None:
         """Run a job that has been claimed, and store its result."""
         if not (tool := server.registry.find("tool", job.tool)):
-            await self.finish(Ended(internal_error(job.tool, "the script no longer serves it")))
+            await self.finish(JobResult(internal_error(job.tool, "the script no longer serves it")))
             return
         request = await self._retrying(self._store.document, self._id, "request")
         if not request:
@@ -74,13 +74,13 @@ class JobExecutor:
                 call.cancel()
             for output in ctx.spooled:
                 with suppress(Expired):
-                    await self._retrying(share_output, self._store.database, output, job.caller, job.ttl, MOST_BYTES)
+                    await self._retrying(share_output, self._store.database, output, job.caller, job.ttl, MAX_BYTES)
             reporting.cancel_scope.cancel()
         verdict = None if call.cancelled() else call.result()
         assert isinstance(verdict, Success | Failure | None)
-        await self.finish(verdict and Ended(verdict, ctx.status, ctx.stderr[-8000:]))
+        await self.finish(verdict and JobResult(verdict, ctx.status, ctx.stderr[-8000:]))
 
-    async def finish(self, ended: Ended | None) -> None:
+    async def finish(self, ended: JobResult | None) -> None:
         """Store the job's result or, with None, that it was cancelled."""
         await self._report()
 
@@ -101,7 +101,7 @@ class JobExecutor:
 
     def note_output(self, lines: str) -> None:
         data = lines.encode(errors="replace")
-        room = MOST_OUTPUT_BYTES - self._sent_bytes - len(self._unsent)
+        room = MAX_OUTPUT_BYTES - self._sent_bytes - len(self._unsent)
         self._unsent += data[: character_start(data, room)] if room > 3 else b""
         self._has_news = True
 

@@ -21,7 +21,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from mcpsh.base.jsontext import Json
 from mcpsh.config.resolving import ScriptConfig
 from mcpsh.jobs import database, record
-from mcpsh.jobs.database import Database, Run, StoreError, Unconfirmed
+from mcpsh.jobs.database import CommitUnconfirmed, Database, Run, StoreError
 from mcpsh.jobs.record import Job
 from mcpsh.jobs.store import Store
 from mcpsh.loading.script import LoadedScript
@@ -83,7 +83,7 @@ class Postgres(Database):
                         self._run("SELECT pg_advisory_xact_lock(?)", _WRITERS_LOCK)
                     database.check_version(database.version(self._run), self.place)
                     yield self._run
-                    error_type = Unconfirmed
+                    error_type = CommitUnconfirmed
             except (psycopg.Error, ProcrastinateException) as error:
                 self._disconnect()
                 self._has_failed = True
@@ -167,10 +167,10 @@ class Workers:
         ).hexdigest()[:32]
 
     def submit(self, job: Job, request: Json, most_unfinished: int) -> Job:
-        """Store the job. Raise Unconfirmed if there is no telling whether it was stored."""
+        """Store the job. Raise CommitUnconfirmed if there is no telling whether it was stored."""
         try:
             return self.store.add(job, request, most_unfinished)
-        except Unconfirmed as error:
+        except CommitUnconfirmed as error:
             try:  # a write waits for the unconfirmed transaction to end
                 stored = self.store.change(job.id, lambda same: same)
             except StoreError:

@@ -18,7 +18,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.calls.failures import Failure, Success
 
 _MAX_TRIES = 3
-MOST_OUTPUT_BYTES = 16 * 2**20  # that are kept of a job while it runs
+MAX_OUTPUT_BYTES = 16 * 2**20  # that are kept of a job while it runs
 
 
 class State(enum.StrEnum):
@@ -103,7 +103,7 @@ def abandoned(runs_again: bool, job: Job) -> Job:
     return job._replace(state=State.LOST)
 
 
-class Ended(NamedTuple):
+class JobResult(NamedTuple):
     """The result of a completed job, with the exit status and stderr that only the operator sees."""
 
     verdict: Success | Failure
@@ -119,7 +119,7 @@ class Ended(NamedTuple):
         return {kind: self.verdict._asdict(), "status": self.status, "stderr": self.stderr}
 
     @classmethod
-    def from_json(cls, stored: Any) -> "Ended":
+    def from_json(cls, stored: Any) -> "JobResult":
         """Read a stored result, ignoring fields that a newer replica added. Renaming a field needs a migration."""
         kind, fields = (Failure, stored["failure"]) if "failure" in stored else (Success, stored["success"])
         verdict = kind(**{name: value for name, value in fields.items() if name in kind._fields})

@@ -25,18 +25,18 @@ from mcpsh.calls.failures import Failed, Failure, not_started
 from mcpsh.calls.paging import Expired, Readable
 from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.jobs import record
-from mcpsh.jobs.database import StoreError, Unconfirmed
-from mcpsh.jobs.record import FINAL, Ended, Job, State
+from mcpsh.jobs.database import CommitUnconfirmed, StoreError
+from mcpsh.jobs.record import FINAL, Job, JobResult, State
 from mcpsh.jobs.runners import Runners, WorkerConfig
-from mcpsh.jobs.store import MOST_BYTES, NoRoom, find_output, read_text, share_output
+from mcpsh.jobs.store import MAX_BYTES, StoreFull, find_output, read_text, share_output
 from mcpsh.loading.script import LoadedScript, Tool
 from mcpsh.script.specs import ToolSpec
 
 if TYPE_CHECKING:
     from mcpsh.jobs.postgres import Workers
 
-_MOST_LISTED = 50
-_LONGEST_POLL_SECONDS = 0.2
+_MAX_LISTED = 50
+_MAX_POLL_SECONDS = 0.2
 _ID = re.compile("(job|out-)[0-9a-f]{16,20}")
 
 
@@ -53,7 +53,7 @@ class JobService:
         self._log = log
         self._redactor = redactor
         where = self._settings.store
-        self._folder = where.absolute() if isinstance(where, Path) else config.usual_store
+        self._folder = where.absolute() if isinstance(where, Path) else config.default_store
         self.backend = _workers(where) if isinstance(where, str) else Runners(self._folder, self._worker_configs)
         self.store = self.backend.store
 
@@ -98,10 +98,10 @@ class JobService:
         with _explained(f"{spec.name} did not run"):
             try:
                 return await self.store.run(store_it)
-            except NoRoom as error:
+            except StoreFull as error:
                 await self.sweep()  # in case the room is taken by jobs whose runners are gone
                 raise Failed(not_started(spec.name, "server_busy", str(error), 10)) from None
-            except Unconfirmed as error:
+            except CommitUnconfirmed as error:
                 message = (
                     f"The server lost its store of jobs while it was accepting {spec.name}, which may yet run as the "
                     f"job {id}. In 5 s, call mcpsh_wait with that id. Start it again only if there is no such job."
@@ -131,7 +131,7 @@ class JobService:
         yield job
         while (left := deadline - time.monotonic()) > 0:
             await anyio.sleep(min(pause, left))
-            pause = min(pause * 1.3, _LONGEST_POLL_SECONDS)
+            pause = min(pause * 1.3, _MAX_POLL_SECONDS)
             try:
                 job = await self.find(job.id, caller)
             except Failed as failed:
@@ -145,7 +145,7 @@ class JobService:
         """Return the caller's latest jobs. Those that are not over come first."""
 
         def look() -> list[Job]:
-            jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, _MOST_LISTED)
+            jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, _MAX_LISTED)
             return [self.backend.settled(job) for job in jobs if self._may_see(caller, job)]
 
         with _explained():
@@ -166,12 +166,12 @@ class JobService:
         with _explained():
             await self.store.run(self.store.change, job.id, partial(record.answered, responses))
 
-    async def result(self, job: Job) -> Ended:
+    async def result(self, job: Job) -> JobResult:
         with _explained():
             stored = await self.store.run(self.store.document, job.id, "result")
         if not stored:
             raise Failed(Failure("resource_not_found", (f"The result of job {job.id} has just expired.",)))
-        return Ended.from_json(stored)
+        return JobResult.from_json(stored)
 
     async def output(self, job: Job, offset: int, size: int) -> bytes:
         def look() -> bytes:
@@ -192,7 +192,7 @@ class JobService:
         """Copy a spooled output to the store, for other replicas. If that fails, this one can still read it."""
         try:
             await self.store.run(
-                share_output, self.store.database, output, caller.name, self._settings.job_ttl, MOST_BYTES
+                share_output, self.store.database, output, caller.name, self._settings.job_ttl, MAX_BYTES
             )
         except (StoreError, Expired) as error:
             self._log.write(logging.WARNING, "other replicas cannot read this output", id=output.id, detail=str(error))
@@ -244,7 +244,7 @@ def _explained(what: str = "The job cannot be reached") -> Iterator[None]:
         yield
     except StoreError as error:
         said = f"{what}, because the server's store of jobs is not working."
-        if error.heals_itself:
+        if error.is_transient:
             raise Failed(
                 Failure("retryable_transient_error", (f"{said} Retry in 5 s.",), str(error), retry_after=5)
             ) from None

@@ -15,9 +15,9 @@ from anyio import to_thread
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.paging import Expired, Readable
 from mcpsh.jobs.database import Database, Run, StoreError
-from mcpsh.jobs.record import Ended, Job, State
+from mcpsh.jobs.record import Job, JobResult, State
 
-MOST_BYTES = 2**30
+MAX_BYTES = 2**30
 _MAX_JOBS = 100_000
 _CHUNK_BYTES = 2**18
 _COPY_BYTES = 2**22  # the most to copy in one transaction, since other writers wait for it
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class NoRoom(Exception):
+class StoreFull(Exception):
     """The store cannot take another job. The message tells the model why."""
 
 
@@ -44,7 +44,7 @@ class Store:
         return await to_thread.run_sync(partial(method, *arguments, **keywords), limiter=self._thread)
 
     def add(self, job: Job, request: Json, most_unfinished: int) -> Job:
-        """Queue a new job, or raise NoRoom."""
+        """Queue a new job, or raise StoreFull."""
         data = json.dumps(request).encode()
         with self.database.transaction(writes=True) as run:
             now = self.database.now(run)
@@ -52,9 +52,9 @@ class Store:
             [(kept,)] = run("SELECT count(*) FROM mcpsh_jobs")
             unfinished = _unfinished(run, [job.script])
             if (own := sum(each.caller == job.caller for each in unfinished)) >= most_unfinished:
-                raise NoRoom(f"{own} jobs are already running or waiting")
-            if not _make_room(run, now, MOST_BYTES - len(data)) or kept >= _MAX_JOBS:
-                raise NoRoom("the store of jobs is full")
+                raise StoreFull(f"{own} jobs are already running or waiting")
+            if not _make_room(run, now, MAX_BYTES - len(data)) or kept >= _MAX_JOBS:
+                raise StoreFull("the store of jobs is full")
             job = job._replace(created=now, updated=now, turn=_next_turn(job, unfinished))
             values = job.id, job.script, job.caller, job.state, now, json.dumps(job._asdict())
             run(
@@ -86,7 +86,7 @@ class Store:
     def document(self, id: str, name: str) -> Json | None:
         """Return a job's `request` or its `result`."""
         with self.database.transaction(writes=False) as run:
-            data = read_text(run, f"{id}.{name}", 0, MOST_BYTES)
+            data = read_text(run, f"{id}.{name}", 0, MAX_BYTES)
         document: Json | None = json.loads(data) if data else None
         return document
 
@@ -100,7 +100,7 @@ class Store:
                 return self._write(run, job, job._replace(state=State.RUNNING, holder=holder, responses={}))
             return job
 
-    def change(self, id: str, change: Callable[[Job], Job], ended: Ended | None = None) -> Job | None:
+    def change(self, id: str, change: Callable[[Job], Job], ended: JobResult | None = None) -> Job | None:
         """Apply `change` to a job that is not final. Store `ended` if the change completes the job."""
         with self.database.transaction(writes=True) as run:
             job = _find(run, id)

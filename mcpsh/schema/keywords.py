@@ -74,7 +74,7 @@ class Validator:
         try:
             for error in islice(self._validator.iter_errors(value), _MAX_ERRORS):
                 errors.append(error)
-        except patterns.OutOfTime as cause:
+        except patterns.MatchTimeout as cause:
             path = _path_to(cause.value, value) or ()
             errors.append(ValidationError(str(cause), cause=cause, instance=cause.value, path=path))
         finally:

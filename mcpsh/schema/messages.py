@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mcpsh.base import text
-from mcpsh.schema.patterns import OutOfTime
+from mcpsh.schema.patterns import MatchTimeout
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -44,7 +44,7 @@ _OTHER_RULES = {
 }
 
 
-class Fault(NamedTuple):
+class Violation(NamedTuple):
     """One way in which a value breaks its schema."""
 
     path: Sequence[str | int]
@@ -55,26 +55,26 @@ class Fault(NamedTuple):
         return f"{''.join(parts).removeprefix('.') or 'The object'}{self.sentence}"
 
 
-def wrong_value(path: Sequence[str | int], value: Any, expected: str) -> Fault:
-    return Fault(path, f": got {text.quoted(value)}, expected {expected}.")
+def wrong_value(path: Sequence[str | int], value: Any, expected: str) -> Violation:
+    return Violation(path, f": got {text.quoted(value)}, expected {expected}.")
 
 
-def faults_of(errors: Iterable["ValidationError"], noun: str = "parameter") -> list[Fault]:
+def faults_of(errors: Iterable["ValidationError"], noun: str = "parameter") -> list[Violation]:
     """Convert jsonschema's errors to Faults, without repeats. `noun` is what to call an unknown property."""
     return list({str(fault): fault for error in errors for fault in _faults(error, noun)}.values())
 
 
-def _faults(error: "ValidationError", noun: str) -> Iterator[Fault]:
+def _faults(error: "ValidationError", noun: str) -> Iterator[Violation]:
     path: list[str | int] = list(error.absolute_path)
     value: Any = error.instance
     rule: Any = error.validator_value
     properties = error.schema.get("properties", {}) if isinstance(error.schema, dict) else {}
-    if isinstance(error.cause, OutOfTime):
-        yield Fault(path, f": got {text.quoted(value)}, and {error.cause}. It needs to be shorter or simpler.")
+    if isinstance(error.cause, MatchTimeout):
+        yield Violation(path, f": got {text.quoted(value)}, and {error.cause}. It needs to be shorter or simpler.")
     elif error.validator in ("required", "dependentRequired"):
         needed = rule if isinstance(rule, list) else [name for key in rule if key in value for name in rule[key]]
         for name in (name for name in needed if name not in value):
-            yield Fault([*path, name], f": missing, expected {describe_schema(properties.get(name, {}))}.")
+            yield Violation([*path, name], f": missing, expected {describe_schema(properties.get(name, {}))}.")
     elif error.validator == "additionalProperties":
         near = text.nearest(str(path[-1]), properties)
         known = (
@@ -82,7 +82,7 @@ def _faults(error: "ValidationError", noun: str) -> Iterator[Fault]:
             if near
             else f"The known ones are: {text.shorten(', '.join(properties), 400) or 'none'}."
         )
-        yield Fault(path, f": unknown {noun}, with the value {text.quoted(value[path[-1]])}. {known}")
+        yield Violation(path, f": unknown {noun}, with the value {text.quoted(value[path[-1]])}. {known}")
     elif error.message == NO_FORM_FITS:
         yield wrong_value(path, value, describe_schema({"anyOf": rule}))
     else:

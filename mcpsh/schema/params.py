@@ -190,7 +190,7 @@ def _check_default(value: Any, schema: Json, kind: str) -> None:
 def _default_matches(pattern: str, default: str) -> bool:
     try:
         return patterns.Matcher().matches(pattern, default)
-    except patterns.OutOfTime as error:
+    except patterns.MatchTimeout as error:
         cause = f"the default {text.quoted(default)} cannot be checked: {error}"
         raise ParseError(cause, "Simplify the pattern, or change the default.") from None
 

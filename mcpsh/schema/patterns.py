@@ -91,7 +91,7 @@ _UNICODE_SETS = {
 }
 
 
-class OutOfTime(Exception):
+class MatchTimeout(Exception):
     """A match timed out, so it is not known whether the value matches."""
 
     def __init__(self, pattern: str, value: str) -> None:
@@ -106,7 +106,7 @@ class Matcher:
         self._seconds_left = _CPU_SECONDS
 
     def matches(self, pattern: str, value: str) -> bool:
-        """Return whether `pattern` is found in `value`, or raise OutOfTime."""
+        """Return whether `pattern` is found in `value`, or raise MatchTimeout."""
         search = compiled(pattern).search
         self._seconds_left += _SECONDS_FREE_EACH_MATCH
         # On a busy server, getting the GIL back takes far longer than an easy match.
@@ -123,7 +123,7 @@ class Matcher:
             finally:
                 spent = time.thread_time() - start
                 self._seconds_left -= spent
-        raise OutOfTime(pattern, value)
+        raise MatchTimeout(pattern, value)
 
 
 @cache

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.schema import params
-from mcpsh.schema.patterns import OutOfTime
+from mcpsh.schema.patterns import MatchTimeout
 from mcpsh.schema.validation import Schema
 from mcpsh.script.specs import KINDS, ScriptSpec, ToolSpec
 
@@ -116,7 +116,7 @@ class Registry:
         """Return the scopes of the resource that a read of this URI would reach."""
         try:
             found = self.resource_at(uri)
-        except OutOfTime:
+        except MatchTimeout:
             return tuple(scope for resource in self.resources.values() for scope in resource.scopes)
         return found[0].scopes if found else ()
 
@@ -125,7 +125,7 @@ class Registry:
         return self._origins[entry.kind, entry.key]
 
     def resource_at(self, uri: str) -> tuple[ToolSpec, dict[str, str]] | None:
-        """Return the resource at a URI, and its arguments. Raises OutOfTime.
+        """Return the resource at a URI, and its arguments. Raises MatchTimeout.
 
         A fixed URI wins over a template, and an earlier template over a later one.
         """

@@ -11,7 +11,7 @@ from mcpsh.base.errors import Diagnostic, Location, ParseError
 from mcpsh.base.jsontext import Json
 from mcpsh.config.settings import Limits, StatedLimits
 from mcpsh.schema.params import Param
-from mcpsh.schema.patterns import OutOfTime
+from mcpsh.schema.patterns import MatchTimeout
 from mcpsh.schema.validation import Schema
 
 _VARIABLE = r"\{(\+?)([A-Za-z_][A-Za-z0-9_]*)\}"
@@ -185,7 +185,7 @@ class UriTemplate:
         """Return the variables of a URI, or None if it does not match. Earlier ones take as much as they can.
 
         Each variable's end starts as far right as it could be, and only moves left, so nothing is tried twice.
-        Raises OutOfTime.
+        Raises MatchTimeout.
         """
         if not self.variables:
             return {} if uri == self.text else None
@@ -200,7 +200,7 @@ class UriTemplate:
             if ends[-1] != spans[-1][1]:
                 break
             if time.thread_time() > deadline:
-                raise OutOfTime(self.text, uri)
+                raise MatchTimeout(self.text, uri)
         return None
 
     def _spans(self, uri: str, latest_ends: list[int]) -> list[tuple[int, int]]:

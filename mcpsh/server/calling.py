@@ -12,7 +12,7 @@ from mcpsh.calls.elicitation import Elicitation
 from mcpsh.calls.failures import Failure, Success
 from mcpsh.calls.paging import Budget
 from mcpsh.calls.rendering import block_for, tool_result
-from mcpsh.schema.patterns import OutOfTime
+from mcpsh.schema.patterns import MatchTimeout
 from mcpsh.script.registry import READ_TOOL
 from mcpsh.script.specs import ToolSpec
 from mcpsh.server import listing
@@ -20,7 +20,7 @@ from mcpsh.server.request import SCOPES_KEY, RecordedError, RequestContext
 from mcpsh.wire import content, jsonrpc
 from mcpsh.wire.jsonrpc import INVALID_PARAMS, RpcError
 
-_MOST_COMPLETIONS = 100
+_MAX_COMPLETIONS = 100
 
 
 async def tools_call(ctx: RequestContext) -> Json:
@@ -57,7 +57,7 @@ async def resources_read(ctx: RequestContext) -> Json:
     not_found = INVALID_PARAMS if ctx.revision.is_stateless else jsonrpc.RESOURCE_NOT_FOUND
     try:
         match = ctx.server.registry.resource_at(uri)
-    except OutOfTime as error:
+    except MatchTimeout as error:
         raise RpcError(INVALID_PARAMS, f"The URI is too long: {error}. Send a shorter one.") from None
     if not match:
         raise RpcError(not_found, f"Resource not found: {text.shorten(uri, 200)}", {"uri": uri})
@@ -92,8 +92,8 @@ async def complete(ctx: RequestContext) -> Json:
             as_word(choice) for each in tool.params if each.name == name for choice in each.schema.get("enum", ())
         ]
     values = [choice for choice in dict.fromkeys(choices) if choice and choice.lower().startswith(typed.lower())]
-    has_more = len(values) > _MOST_COMPLETIONS
-    return {"completion": {"values": values[:_MOST_COMPLETIONS], "total": len(values), "hasMore": has_more}}
+    has_more = len(values) > _MAX_COMPLETIONS
+    return {"completion": {"values": values[:_MAX_COMPLETIONS], "total": len(values), "hasMore": has_more}}
 
 
 async def _call(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success | Failure | Json:

@@ -11,7 +11,7 @@ from mcpsh.calls.caller import Caller, Origin, RequestRecord
 from mcpsh.script.registry import BUILTIN_NAMES
 from mcpsh.server import calling, listing, subscriptions
 from mcpsh.server.request import RecordedError, RequestContext, Session
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.wire import jsonrpc, protocol
 from mcpsh.wire.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, Id, Outlet, Reply, Request, RpcError
 from mcpsh.wire.protocol import CAPABILITIES_KEY, CLIENT_INFO_KEY, SERVER_INFO_KEY, STATELESS, VERSION_KEY
@@ -19,7 +19,7 @@ from mcpsh.wire.protocol import CAPABILITIES_KEY, CLIENT_INFO_KEY, SERVER_INFO_K
 if TYPE_CHECKING:
     from mcpsh.telemetry.tracing import Operation
 
-_LARGEST_BATCH = 1024
+_MAX_BATCH_SIZE = 1024
 
 
 class Method(NamedTuple):
@@ -67,7 +67,7 @@ _ALL_METHODS = _STATELESS_METHODS | _HANDSHAKE_METHODS
 class Dispatcher:
     """The server's side of one client: a stdio stream, an HTTP session, or one stateless HTTP request."""
 
-    def __init__(self, server: Server, caller: Caller, notify: Callable[[Json], None]) -> None:
+    def __init__(self, server: McpServer, caller: Caller, notify: Callable[[Json], None]) -> None:
         """`notify` takes the messages that belong to no request."""
         self._server = server
         self._session = Session(server, caller, notify)
@@ -90,7 +90,7 @@ class Dispatcher:
         if caller:
             self._session.caller = caller
         revision = self._session.revision
-        if isinstance(message, list) and revision and revision.has_batches and 0 < len(message) <= _LARGEST_BATCH:
+        if isinstance(message, list) and revision and revision.has_batches and 0 < len(message) <= _MAX_BATCH_SIZE:
             batch = _Batch(outlet, len(message))
             for index, each in enumerate(message):
                 self._accept_one(each, _BatchOutlet(batch, index))

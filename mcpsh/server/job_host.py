@@ -11,13 +11,13 @@ from mcpsh.base.errors import McpshError
 from mcpsh.calls.failures import internal_error
 from mcpsh.jobs.database import StoreError
 from mcpsh.jobs.executor import LOOK_SECONDS, JobExecutor
-from mcpsh.jobs.record import Ended, Job, State
+from mcpsh.jobs.record import Job, JobResult, State
 from mcpsh.jobs.runners import Runners, WorkerConfig
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 
 
 async def run_one(id: str, worker: WorkerConfig) -> None:
-    server, settings = Server(worker.config), worker.config.settings
+    server, settings = McpServer(worker.config), worker.config.settings
     known: dict[str, WorkerConfig] = {}
     runners = Runners(worker.folder, lambda: known)
     executor = JobExecutor(runners.store, id, server.log, lambda: server.is_stopping)
@@ -49,7 +49,7 @@ async def _wait_for_a_turn(job: Job, runners: Runners) -> None:
                 return
 
 
-async def _load_and_perform(server: Server, content: bytes, executor: JobExecutor, job: Job) -> None:
+async def _load_and_perform(server: McpServer, content: bytes, executor: JobExecutor, job: Job) -> None:
     async def stop_on_a_signal() -> None:
         async for _ in signals:
             server.stop()
@@ -62,4 +62,4 @@ async def _load_and_perform(server: Server, content: bytes, executor: JobExecuto
                 tasks.cancel_scope.cancel()
         except McpshError as error:  # from the load; what comes later is in a group
             server.log.write(logging.ERROR, "the script does not load", id=job.id, detail=log.describe(error))
-            await executor.finish(Ended(internal_error(job.tool, str(error))))
+            await executor.finish(JobResult(internal_error(job.tool, str(error))))

@@ -15,7 +15,7 @@ from mcpsh.calls.caller import RequestRecord
 from mcpsh.calls.failures import Failed, Failure, Success
 from mcpsh.calls.paging import Budget
 from mcpsh.calls.rendering import tool_result
-from mcpsh.jobs.record import MOST_OUTPUT_BYTES, Job, State, line_of, status_of, timestamp, without_a_result
+from mcpsh.jobs.record import MAX_OUTPUT_BYTES, Job, State, line_of, status_of, timestamp, without_a_result
 from mcpsh.script.registry import CANCEL_TOOL, JOBS_TOOL, WAIT_TOOL
 from mcpsh.script.specs import ToolSpec
 from mcpsh.server.request import RequestContext
@@ -206,7 +206,7 @@ async def _handle(ctx: RequestContext, job: Job, offset: int) -> Json:
         f"Do not start it again. For more of its output, and then its result, call {WAIT_TOOL.name} with "
         f"{next_call}. To stop it, call {CANCEL_TOOL.name} with that id."
     )
-    if job.output_size >= MOST_OUTPUT_BYTES - 3 and offset + len(shown) == job.output_size:
+    if job.output_size >= MAX_OUTPUT_BYTES - 3 and offset + len(shown) == job.output_size:
         said += " No more of its output is kept until it ends."
     heading = "New output" if offset else "Output so far"
     said += f"\n\n{heading}:\n{shown.decode(errors='replace').rstrip()}" if shown.strip() else ""

@@ -12,7 +12,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.calls.failures import Failed
 from mcpsh.script.registry import WAIT_TOOL
 from mcpsh.server.dispatcher import Dispatcher
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.wire.jsonrpc import Outlet, Reply
 from mcpsh.wire.protocol import CAPABILITIES_KEY, STATELESS, TASKS, VERSION_KEY
 
@@ -44,7 +44,7 @@ class JobFollower(Protocol):
 class LocalClient(Outlet):
     """Makes one request at a time as the server's owner, answers its questions, and follows a job to its end."""
 
-    def __init__(self, server: Server, follower: JobFollower | None = None) -> None:
+    def __init__(self, server: McpServer, follower: JobFollower | None = None) -> None:
         self._server = server
         self._follower = follower
         self._followed_bytes = 0

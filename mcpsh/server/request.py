@@ -18,7 +18,7 @@ from mcpsh.calls.failures import Failed, Failure
 from mcpsh.loading.script import Tool
 from mcpsh.script.registry import Registry
 from mcpsh.script.specs import LISTS
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.wire import jsonrpc
 from mcpsh.wire.jsonrpc import Id, Outlet, Request, RpcError
 from mcpsh.wire.protocol import CAPABILITIES_KEY, LOG_LEVEL_KEY, LOG_LEVELS, TASKS, Revision, trace_context_of
@@ -39,7 +39,7 @@ class RecordedError(RpcError):
 class RequestContext(CallContext):
     """The context of one JSON-RPC request. Every method's handler gets one, whether or not it makes a call."""
 
-    server: Server
+    server: McpServer
     is_cancelled = False
     job: "Job | None" = None  # set if the call was accepted as one
     _progress: "_ProgressThrottle | None" = None
@@ -124,7 +124,7 @@ class RequestContext(CallContext):
 class Session:
     """What one client and the server remember about each other. A stateless request needs none of it."""
 
-    def __init__(self, server: Server, caller: Caller, notify: Callable[[Json], None]) -> None:
+    def __init__(self, server: McpServer, caller: Caller, notify: Callable[[Json], None]) -> None:
         self.server = server
         self.caller = caller  # as of its latest request
         self.revision: Revision | None = None  # until `initialize`

@@ -37,7 +37,7 @@ T = TypeVar("T")
 _LAST_ANSWERS_SECONDS = 3.0
 
 
-class Server(Services):
+class McpServer(Services):
     """One MCP server, on any transport or none. Two in one process share nothing."""
 
     def __init__(self, config: Config) -> None:

@@ -8,8 +8,8 @@ from mcpsh.server.request import SCOPES_KEY, RequestContext, change_notification
 from mcpsh.wire.jsonrpc import INVALID_PARAMS, RpcError
 from mcpsh.wire.protocol import SUBSCRIPTION_KEY
 
-_MOST_SUBSCRIPTIONS = 1000
-_LONGEST_URI = 8192
+_MAX_SUBSCRIPTIONS = 1000
+_MAX_URI_LENGTH = 8192
 
 
 async def listen(ctx: RequestContext) -> Json:
@@ -49,8 +49,8 @@ async def listen(ctx: RequestContext) -> Json:
 
 def subscribe(ctx: RequestContext) -> Json:
     uri, subscribed = ctx.params["uri"], ctx.session.subscribed
-    if len(subscribed) >= _MOST_SUBSCRIPTIONS or len(uri) > _LONGEST_URI:
-        message = f"A session may follow {_MOST_SUBSCRIPTIONS} URIs of up to {_LONGEST_URI} characters."
+    if len(subscribed) >= _MAX_SUBSCRIPTIONS or len(uri) > _MAX_URI_LENGTH:
+        message = f"A session may follow {_MAX_SUBSCRIPTIONS} URIs of up to {_MAX_URI_LENGTH} characters."
         raise RpcError(INVALID_PARAMS, message)
     if not may_follow(ctx.caller, ctx.server.registry, uri):
         raise _denial(ctx, [uri])

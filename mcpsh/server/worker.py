@@ -15,7 +15,7 @@ from mcpsh.jobs.database import StoreError
 from mcpsh.jobs.executor import JobExecutor
 from mcpsh.jobs.postgres import TASK, Workers
 from mcpsh.jobs.record import State
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 
 _SWEEP_SECONDS = 5.0
 _LAST_WORDS_SECONDS = 10.0
@@ -27,7 +27,7 @@ _TIDY = """DELETE FROM procrastinate_jobs WHERE task_name = ?
 class Worker:
     """Takes jobs and runs them in tasks of its own, since procrastinate's loop ends when the database goes."""
 
-    def __init__(self, server: Server, stop: asyncio.Event, hurry: asyncio.Event) -> None:
+    def __init__(self, server: McpServer, stop: asyncio.Event, hurry: asyncio.Event) -> None:
         jobs, workers = server.jobs, server.jobs.backend
         assert isinstance(workers, Workers)
         self._server = server

@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from mcpsh.shell.files import open_as, unlink
 
 _CHUNK_BYTES = 65536
-_LONGEST_LINE = 65536
+_MAX_LINE_LENGTH = 65536
 _HAS_KQUEUE = selectors.DefaultSelector is getattr(selectors, "KqueueSelector", None)
 _FULL_FIFO_BYTES = 4096  # fewer than this cannot have kept a writer waiting
 _SHORTEST_POLL_SECONDS = 0.001
-_LONGEST_POLL_SECONDS = 0.02
+_MAX_POLL_SECONDS = 0.02
 
 
 class PipeReader:
@@ -103,7 +103,7 @@ class _PolledReader(PipeReader):
         if news := self.bytes_read - self._bytes_seen:
             self._heard_at, self._was_full, self._bytes_seen = now, news >= _FULL_FIFO_BYTES, self.bytes_read
         quiet = now - self._heard_at
-        pause = min(max(quiet / 4, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
+        pause = min(max(quiet / 4, _SHORTEST_POLL_SECONDS), _MAX_POLL_SECONDS)
         if self._was_full and quiet < _SHORTEST_POLL_SECONDS:
             os.sched_yield()  # to the writer, which is about to fill it again
             pause = 0
@@ -134,7 +134,7 @@ class LineSplitter:
         *lines, self._rest = (self._rest + chunk).split(b"\n")
         for line in lines:
             self._on_line(line)
-        if len(self._rest) > _LONGEST_LINE:
+        if len(self._rest) > _MAX_LINE_LENGTH:
             self.flush()
 
     def flush(self) -> None:

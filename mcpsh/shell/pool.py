@@ -23,7 +23,7 @@ _IDLE_SECONDS = 1.0  # after which any other slot is closed
 _FORK_SECONDS = 5.0  # how long a call waits for a worker
 _CHECK_SECONDS = 0.05
 _SWEEP_SECONDS = 0.1
-_QUICK_SECONDS, _MOST_QUICK_SECONDS = 0.002, 0.02  # what a quick call takes, for each that is running and at most
+_QUICK_SECONDS, _MAX_QUICK_SECONDS = 0.002, 0.02  # what a quick call takes, for each that is running and at most
 _SLOT_EVENTS = {
     each.encode(): each for each in (SlotEvent.BORN, SlotEvent.FORKED, SlotEvent.EXITED, SlotEvent.TOOK_OUTPUT)
 }
@@ -65,7 +65,7 @@ class Pool:
                 raise NotStarted(str(error)) from error
         self.runs[request.id] = run
         try:
-            await run.finish(min(_QUICK_SECONDS * len(self.runs), _MOST_QUICK_SECONDS))
+            await run.finish(min(_QUICK_SECONDS * len(self.runs), _MAX_QUICK_SECONDS))
         finally:
             del self.runs[request.id]
             run.slot.stdout.discard()

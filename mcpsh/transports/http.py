@@ -20,7 +20,7 @@ from mcpsh.base.waiting import poll_until
 from mcpsh.calls.caller import Caller, RequestRecord
 from mcpsh.calls.failures import Failed
 from mcpsh.server.dispatcher import Dispatcher, unsupported_version
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.transports.http_access import (
     SESSION_HEADER,
     VERSION_HEADER,
@@ -39,7 +39,7 @@ from mcpsh.wire.jsonrpc import RpcError
 Respond = Callable[[Request, Caller], Awaitable[ASGIApp]]
 
 _LAST_WORDS_SECONDS = 3.0
-_MOST_OPEN = 256  # requests of one named caller, so that nobody takes all the connections
+_MAX_OPEN = 256  # requests of one named caller, so that nobody takes all the connections
 _SEES_ALL = "mcpsh:metrics"  # so that a scraper needs no right to call anything
 
 
@@ -56,7 +56,7 @@ class _Guarded:
 class Endpoint:
     """Serves one server over HTTP, to stateless clients and to those with a session."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: McpServer) -> None:
         self._server = server
         self._settings = server.settings
         self._access = Access(server)
@@ -165,8 +165,8 @@ class Endpoint:
         return self._dispatch(request, caller, message, None)
 
     def _check_room(self, caller: Caller) -> None:
-        if caller.grant and self._open[caller.name] > _MOST_OPEN:
-            message = f"You have {_MOST_OPEN} requests open. Wait for one to end."
+        if caller.grant and self._open[caller.name] > _MAX_OPEN:
+            message = f"You have {_MAX_OPEN} requests open. Wait for one to end."
             raise Refusal(429, message, {"Retry-After": "1", "Connection": "close"})
 
     def _schema_of_tool(self, caller: Caller, name: str) -> Json | None:
@@ -208,7 +208,7 @@ class Endpoint:
 class MetricsRoute:
     """Serves /metrics, for Prometheus."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: McpServer) -> None:
         from mcpsh.telemetry.metrics import Metrics  # only --metrics pays for the import
 
         self._server = server

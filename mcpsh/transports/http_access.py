@@ -13,20 +13,20 @@ import anyio
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from mcpsh.auth import Authority, BadToken, CannotTell
+from mcpsh.auth import Authority, BadToken, IssuerUnreachable
 from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import MAX_MESSAGE_BYTES, Json
 from mcpsh.calls.caller import Caller, Grant, Origin
 from mcpsh.server.request import SCOPES_KEY
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.wire import jsonrpc
 from mcpsh.wire.jsonrpc import HEADER_MISMATCH, INVALID_REQUEST, Reply, RpcError
 from mcpsh.wire.protocol import STATELESS, VERSION_KEY
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
-_LONGEST_TOKEN = 16_384
-_LONGEST_FORWARDING = 200
+_MAX_TOKEN_LENGTH = 16_384
+_MAX_FORWARDING_LENGTH = 200
 _STALL_SECONDS = 5.0
 _BODY_SECONDS = 60.0
 VERSION_HEADER = "MCP-Protocol-Version"
@@ -38,7 +38,7 @@ _NAME_FIELDS |= dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), "ta
 class Challenges:
     """Tells a client how to get in, with the challenges of RFC 6750 and the metadata of RFC 9728."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: McpServer) -> None:
         self._server = server
         self._resource = server.settings.resource
         parts = urlsplit(self._resource or "")
@@ -106,7 +106,7 @@ def is_loopback(host: str) -> bool:
 class Access:
     """Decides who a request comes from, and whether they may come in."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: McpServer) -> None:
         settings = server.settings
         self._owner = server.owner
         self._token = server.token
@@ -132,24 +132,24 @@ class Access:
         grant = await self._grant_of(self._authority, token) if self._authority else None
         return self._owner._replace(grant=grant, origin=origin_of(request))
 
-    def has_withdrawn(self, caller: Caller) -> bool:
-        return bool(self._authority and caller.grant and self._authority.has_withdrawn(caller.grant))
+    def is_revoked(self, caller: Caller) -> bool:
+        return bool(self._authority and caller.grant and self._authority.is_revoked(caller.grant))
 
     def check_still_admitted(self, caller: Caller) -> None:
         """Raise Refusal if the caller has been revoked since their token was checked. A body may take a minute."""
-        if self.has_withdrawn(caller):
+        if self.is_revoked(caller):
             raise self._no_entry("has been withdrawn")
 
     async def _grant_of(self, authority: Authority, token: str) -> Grant:
         if not token:
             raise self._no_entry("is missing", had_one=False)
-        if len(token) > _LONGEST_TOKEN:
-            raise self._no_entry(f"is over {_LONGEST_TOKEN} characters")
+        if len(token) > _MAX_TOKEN_LENGTH:
+            raise self._no_entry(f"is over {_MAX_TOKEN_LENGTH} characters")
         try:
             return await authority.grant_of(token)
         except BadToken as error:
             raise self._no_entry(str(error)) from None
-        except CannotTell:
+        except IssuerUnreachable:
             message = "The token cannot be checked, as its issuer is out of reach. Retry shortly."
             raise Refusal(503, message, {"Retry-After": "5"}) from None
 
@@ -175,7 +175,7 @@ class Access:
 
 def origin_of(request: Request) -> Origin:
     """Return where a request came from. A proxy adds its word after the client's, so the end is what is kept."""
-    forwarded_for = ", ".join(request.headers.getlist("x-forwarded-for"))[-_LONGEST_FORWARDING:]
+    forwarded_for = ", ".join(request.headers.getlist("x-forwarded-for"))[-_MAX_FORWARDING_LENGTH:]
     return Origin(request.client and request.client.host, forwarded_for or None)
 
 

@@ -20,7 +20,7 @@ from uvicorn.server import ServerState
 from mcpsh.base.errors import McpshError
 from mcpsh.base.waiting import poll_until
 from mcpsh.config.settings import Settings
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.transports.http import Endpoint
 from mcpsh.transports.http_access import is_loopback
 
@@ -29,7 +29,7 @@ _STALL_SECONDS = 60.0  # to take some of a response. A slow reader's own buffers
 _UNSENT_BYTES = 32768
 _LATE_REQUEST_SECONDS = 0.5  # for a connection that was open when the drain began
 _DESCRIPTORS_FOR_CALLS = 170
-_MOST_CONNECTIONS = 2048
+_MAX_CONNECTIONS = 2048
 
 
 def listen(settings: Settings, has_token: bool) -> socket.socket:
@@ -64,7 +64,7 @@ class _Connection(H11Protocol):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._set_timer(_IDLE_SECONDS, self._close_if_idle)
         spare = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_FOR_CALLS
-        if len(self.connections) > min(max(spare, 16), _MOST_CONNECTIONS):
+        if len(self.connections) > min(max(spare, 16), _MAX_CONNECTIONS):
             transport.write(b"HTTP/1.1 503 Too Many Connections\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n")
             transport.close()
 
@@ -105,7 +105,7 @@ class _Connection(H11Protocol):
             self._timer.cancel()
 
 
-async def serve(server: Server, listener: socket.socket, stop: asyncio.Event, hurry: asyncio.Event) -> None:
+async def serve(server: McpServer, listener: socket.socket, stop: asyncio.Event, hurry: asyncio.Event) -> None:
     """Serve until `stop`. Calls in flight then get the drain time to finish, or until `hurry`."""
     loop, state = asyncio.get_running_loop(), ServerState()
     endpoint = Endpoint(server)
@@ -137,7 +137,7 @@ async def serve(server: Server, listener: socket.socket, stop: asyncio.Event, hu
     await endpoint.finish_calls(lambda: bool(state.connections), hurry.is_set)
 
 
-def _auth_name(server: Server) -> str:
+def _auth_name(server: McpServer) -> str:
     ways = {"token": server.token, "callers": server.settings.callers, "oauth": server.settings.oauth_issuer}
     return next((name for name, setting in ways.items() if setting), "none")
 

@@ -16,14 +16,14 @@ from mcpsh.auth import Authority
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.caller import Caller, Grant
 from mcpsh.server.dispatcher import Dispatcher
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.transports.http_access import Refusal
 from mcpsh.wire import jsonrpc
 from mcpsh.wire.jsonrpc import Outlet, Reply
 
 _KEEP_ALIVE_SECONDS = 15.0
 _MAX_BACKLOG_BYTES = 16 * 2**20
-_LARGEST_EVENT = 2**20  # the official Python client drops one that is larger
+_MAX_EVENT_BYTES = 2**20  # the official Python client drops one that is larger
 _ENVELOPE_BYTES = 2**15  # for all of a result but its main text
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _STATUSES = {jsonrpc.METHOD_NOT_FOUND: 404, jsonrpc.INTERNAL_ERROR: 200}
@@ -74,7 +74,7 @@ class Stream(Outlet):
             self._changed.set()
 
     def max_result_bytes(self) -> int | None:
-        return _LARGEST_EVENT - _ENVELOPE_BYTES if self._is_events else None
+        return _MAX_EVENT_BYTES - _ENVELOPE_BYTES if self._is_events else None
 
     def whole_response(self, headers: dict[str, str] | None = None) -> Response:
         """Return the response for a reply that nothing came before. A client that accepts only events gets one."""
@@ -134,7 +134,7 @@ def _event(message: Json | list[Json]) -> bytes:
 class HttpSession:
     """The session of one handshake client."""
 
-    def __init__(self, server: Server, caller: Caller) -> None:
+    def __init__(self, server: McpServer, caller: Caller) -> None:
         self.id = secrets.token_urlsafe(24)
         self.dispatcher = Dispatcher(server, caller, self._notify)
         self.name = caller.name
@@ -237,7 +237,7 @@ async def enforce_revocation(authority: Authority, sessions: Sessions, running: 
         callers = [each.caller for each in running]
         callers += [caller for each in sessions.all() for caller in (each.dispatcher.caller, each.listener)]
         # It takes two looks, as an editor may empty the file before it writes it.
-        withdrawn = {caller.grant for caller in callers if caller.grant and authority.has_withdrawn(caller.grant)}
+        withdrawn = {caller.grant for caller in callers if caller.grant and authority.is_revoked(caller.grant)}
         gone, doubted = withdrawn & doubted, withdrawn
         for session in sessions.all():
             if session.dispatcher.caller.grant in gone:

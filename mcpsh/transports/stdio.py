@@ -13,7 +13,7 @@ from contextlib import suppress
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
 from mcpsh.server.dispatcher import Dispatcher
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 from mcpsh.wire import jsonrpc
 from mcpsh.wire.jsonrpc import LineFramer, Outlet, Reply, RpcError
 
@@ -31,7 +31,7 @@ def take_wire() -> tuple[int, int]:
     return source, sink
 
 
-async def serve(server: Server, wire: tuple[int, int], stop: asyncio.Event) -> None:
+async def serve(server: McpServer, wire: tuple[int, int], stop: asyncio.Event) -> None:
     """Serve until stdin has ended and all is answered, or until soon after `stop` is set or the client has gone."""
     writer = _StdoutWriter(wire[1], stop.set)
     dispatcher = Dispatcher(server, server.owner, writer.send)

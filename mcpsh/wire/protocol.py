@@ -53,7 +53,7 @@ LOG_LEVELS = {
 
 _TRACE_PARENT = r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
 _TRACE_STATE = r"[ -~]{1,512}"
-_MOST_FAULTS_SHOWN = 5
+_MAX_FAULTS_SHOWN = 5
 
 
 def trace_context_of(meta: Json) -> dict[str, str]:
@@ -138,7 +138,7 @@ class Params:
         params, faults = {} if params is None else params, list[tuple[str, str]]()
         self._rule(params, "", faults)
         if faults:
-            said = (f"{text.shorten(path[1:]) or 'params'}: {why}" for path, why in faults[:_MOST_FAULTS_SHOWN])
+            said = (f"{text.shorten(path[1:]) or 'params'}: {why}" for path, why in faults[:_MAX_FAULTS_SHOWN])
             raise RpcError(INVALID_PARAMS, f"Invalid params. {'; '.join(said)}.")
         return params
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, repeat
 
 import psutil
 
@@ -144,27 +145,31 @@ class HttpServer(Server):
             except ConnectionRefusedError:
                 time.sleep(0.02)
 
-    def run(self, calls, in_flight=1, token=None):
-        calls, self._token = list(calls), token
-        with ThreadPoolExecutor(in_flight) as threads:
-            shares = threads.map(self._run_on_one_connection, (calls[start::in_flight] for start in range(in_flight)))
-            return [latency for share in shares for latency in share]
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self._port, timeout=60)
 
-    def _run_on_one_connection(self, calls):
-        connection, latencies = http.client.HTTPConnection("127.0.0.1", self._port, timeout=60), []
+    def send(self, connection, id, tool, arguments, token):
+        headers = {
+            "Content-Type": "application/json",
+            "Accept": "application/json, text/event-stream",
+            "MCP-Protocol-Version": VERSION,
+            "Mcp-Method": "tools/call",
+            "Mcp-Name": tool,
+            **({"Authorization": f"Bearer {token}"} if token else {}),
+        }
+        connection.request("POST", "/mcp", encode(id, "tools/call", {"name": tool, "arguments": arguments}), headers)
+
+    def run(self, calls, in_flight=1, token=None):
+        calls = list(calls)
+        with ThreadPoolExecutor(in_flight) as threads:
+            shares = [calls[start::in_flight] for start in range(in_flight)]
+            return list(chain(*threads.map(self._run_on_one_connection, shares, repeat(token))))
+
+    def _run_on_one_connection(self, calls, token):
+        connection, latencies = self.connect(), []
         for id, (tool, arguments, expected) in enumerate(calls):
-            headers = {
-                "Content-Type": "application/json",
-                "Accept": "application/json, text/event-stream",
-                "MCP-Protocol-Version": VERSION,
-                "Mcp-Method": "tools/call",
-                "Mcp-Name": tool,
-                **({"Authorization": f"Bearer {self._token}"} if self._token else {}),
-            }
             started = time.perf_counter()
-            connection.request(
-                "POST", "/mcp", encode(id, "tools/call", {"name": tool, "arguments": arguments}), headers
-            )
+            self.send(connection, id, tool, arguments, token)
             body = connection.getresponse().read()
             reply = json.loads(body[body.index(b"{") :])
             latencies.append(ms_since(started))

@@ -15,7 +15,7 @@ from tests.benchmark.report import echoes, print_table
 from tests.support.commands import MCPSH
 
 ROUNDS, CALLS, BATCH = 11, 200, 10
-MOST_CALL_RATIO, MOST_EXTRA_START_MS = 1.1, 150
+MAX_CALL_RATIO, MAX_EXTRA_START_MS = 1.1, 150
 ECHO = 'printf %s "$text"'
 WRAPPED = f"bwrap --ro-bind / / --dev /dev --unshare-all {ECHO}"
 SERVERS = {
@@ -50,7 +50,7 @@ def main():
     _, plain_call, plain_start = rows[0]
     rows = [(name, call, call / plain_call, start, start - plain_start) for name, call, start in rows]
     print_table(["Server", "Median call, ms", "Times plain", "Start to first result, ms", "Longer by, ms"], rows)
-    sys.exit(any(row[2] > MOST_CALL_RATIO or row[4] > MOST_EXTRA_START_MS for row in rows if "@sandbox" in row[0]))
+    sys.exit(any(row[2] > MAX_CALL_RATIO or row[4] > MAX_EXTRA_START_MS for row in rows if "@sandbox" in row[0]))
 
 
 if __name__ == "__main__":

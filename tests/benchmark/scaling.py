@@ -16,8 +16,8 @@ from tests.benchmark.report import echoes, print_table, write_large_script
 
 ECHO = '# @param text string\ntool_echo() { printf %s "$text"; }\n'
 ROUNDS = 3  # the best counts, as noise only ever adds
-MOST_GROWTH = 12
-MOST_LOOP_RATIO = 2
+MAX_GROWTH = 12
+MAX_LOOP_RATIO = 2
 LONGEST_WAIT_MS = 100
 
 
@@ -133,11 +133,11 @@ def rows(bench):
         ("`check`, {} parameters", bench.check, 100),
     ):
         small, large = best(measure, count), best(measure, 10 * count)
-        target = f"at most {MOST_GROWTH} times"
-        yield name.format(f"{count} and {10 * count:,}"), small, large, target, large <= MOST_GROWTH * small
+        target = f"at most {MAX_GROWTH} times"
+        yield name.format(f"{count} and {10 * count:,}"), small, large, target, large <= MAX_GROWTH * small
     own, ours = best(bench.loop_in_bash, 30_000), best(bench.loop_in_mcpsh, 30_000)
-    target = f"at most {MOST_LOOP_RATIO} times"
-    yield "a top-level loop of 30,000 rounds, in bash and in mcpsh", own, ours, target, ours <= MOST_LOOP_RATIO * own
+    target = f"at most {MAX_LOOP_RATIO} times"
+    yield "a top-level loop of 30,000 rounds, in bash and in mcpsh", own, ours, target, ours <= MAX_LOOP_RATIO * own
     for name, measure in (
         ("30 cancellations beside 400 background jobs", bench.wait_during_cancellations),
         ("a reload of 4,000 tools", bench.wait_during_reload),

@@ -1,4 +1,4 @@
-"""Measures what a team's features add to an HTTP call, and what one caller's flood does to another's calls.
+"""Measures what a team's features add to an HTTP call, and what one caller's flood does to other requests.
 
 Run it as `python -m tests.benchmark.team`. It prints Markdown tables, and exits 1 on a miss.
 """
@@ -7,18 +7,28 @@ import multiprocessing
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from tests.benchmark.driver import HttpServer
 from tests.benchmark.report import echoes, print_table
 from tests.support.commands import MCPSH
+from tests.support.servers import eventually
 from tests.support.team import Issuer, token_of, write_callers
 
 ROUNDS, BATCHES, BATCH, FLOOD_WIDTH = 5, 30, 20, 200
-MOST_COST, MOST_SLOWING = 1.15, 2
-SCRIPT = '# @param text string\ntool_echo() { printf %s "$text"; }\ntool_nap() { sleep 0.1; }\n'
+CANCELLATIONS = 9
+MAX_COST, MAX_ADDED_MS = 1.15, 300
+SCRIPT = """# @param text string
+tool_echo() { printf %s "$text"; }
+
+tool_nap() { sleep 0.1; }
+
+# @param file string
+tool_hold() { trap 'echo "$EPOCHREALTIME" >"$file"' EXIT; touch "$file"; sleep 1000; }
+"""
 NAP = ("nap", {}, "")
 
 
@@ -44,18 +54,39 @@ def costs(folder, issuer):
     return [(name, median(each), median(each) / median(calls["No token"])) for name, each in calls.items()]
 
 
-def slowing(folder, flood, calls):
+@contextmanager
+def flooded(server, flood):
+    flooding = multiprocessing.get_context("fork").Process(
+        target=server.run, args=(flood, FLOOD_WIDTH, token_of("ada"))
+    )
+    flooding.start()
+    time.sleep(2)
+    yield
+    assert flooding.is_alive(), "the flood ended too early"
+    flooding.kill()
+
+
+def alone_and_flooded(folder, flood, measure):
     with serve(folder, "--callers", folder / "callers.toml") as server:
-        alone = median(server.run(calls, token=token_of("bob")))
-        flooding = multiprocessing.get_context("fork").Process(
-            target=server.run, args=(flood, FLOOD_WIDTH, token_of("ada"))
-        )
-        flooding.start()
-        time.sleep(2)
-        beside = median(server.run(calls, token=token_of("bob")))
-        assert flooding.is_alive(), "the flood ended too early"
-        flooding.kill()
-    return alone, beside, beside / alone
+        alone = median(measure(server))
+        with flooded(server, flood):
+            return alone, median(measure(server))
+
+
+def calls_of_another(calls, server):
+    return server.run(calls, token=token_of("bob"))
+
+
+def own_cancellations(file, server):
+    """Yield the time from closing a request of the flooding caller until its tool's EXIT trap runs."""
+    for _ in range(CANCELLATIONS):
+        file.unlink(missing_ok=True)
+        connection = server.connect()
+        server.send(connection, 1, "hold", {"file": str(file)}, token_of("ada"))
+        eventually(file.exists)
+        cancelled = time.time()
+        connection.close()
+        yield (float(eventually(file.read_text)) - cancelled) * 1000
 
 
 def main():
@@ -65,15 +96,19 @@ def main():
         write_callers(folder / "callers.toml", ada="", bob="")
         added = costs(folder, issuer)
         naps, quick = [NAP] * 50_000, list(echoes(100_000))
+        measures = {
+            "Another caller's echo": partial(calls_of_another, quick[:200]),
+            "Another caller's sleep of 0.1 s": partial(calls_of_another, naps[:30]),
+            "Its own cancellation": partial(own_cancellations, folder / "held"),
+        }
         slowed = [
-            ("Sleeps of 0.1 s", "The same", *slowing(folder, naps, naps[:40])),
-            ("Sleeps of 0.1 s", "Echoes", *slowing(folder, naps, quick[:1000])),
-            ("Echoes", "Sleeps of 0.1 s", *slowing(folder, quick, naps[:40])),
-            ("Echoes", "The same", *slowing(folder, quick, quick[:1000])),
+            (kind, what, *alone_and_flooded(folder, flood, measure))
+            for kind, flood in (("Sleeps of 0.1 s", naps), ("Echoes", quick))
+            for what, measure in measures.items()
         ]
     print_table(["Server", "Median call, ms", "Times plain"], added)
-    print_table(["The flood", "The other caller", "Alone, ms", "Beside it, ms", "Times"], slowed)
-    sys.exit(any(row[2] > MOST_COST for row in added) or any(row[4] > MOST_SLOWING for row in slowed))
+    print_table(["The flood", "Measure", "Alone, ms", "During the flood, ms"], slowed)
+    sys.exit(any(row[2] > MAX_COST for row in added) or any(row[3] - row[2] > MAX_ADDED_MS for row in slowed))
 
 
 if __name__ == "__main__":

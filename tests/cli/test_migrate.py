@@ -46,10 +46,10 @@ def test_migrated(write, tmp_path, name):
 def test_identity_and_the_old_limits_are_kept(write, tmp_path):
     old = install(write)
     mcpsh("migrate", old)
-    catalogue, migrated = load(old).spec, load(old.with_name("server.mcpsh.sh")).spec
-    assert catalogue.header[:3] == migrated.header[:3] == ("Old Server", "0.2", "Be brief.")
-    assert (catalogue.defaults, migrated.header.limits) == ((900, 2**20, 1, "hide"), (900, None, 1, "hide"))
-    assert (catalogue.ttl_ms, catalogue.cache_scope) == (5, "public")
+    spec, migrated = load(old).spec, load(old.with_name("server.mcpsh.sh")).spec
+    assert spec.header[:3] == migrated.header[:3] == ("Old Server", "0.2", "Be brief.")
+    assert (spec.defaults, migrated.header.limits) == ((900, 2**20, 1, "hide"), (900, None, 1, "hide"))
+    assert (spec.ttl_ms, spec.cache_scope) == (5, "public")
     assert "already exists" in mcpsh("migrate", old, status=2).stderr
     assert "already exists" in mcpsh("migrate", old, "-o", old, status=2).stderr
     assert "not a legacy server" in mcpsh("migrate", old.with_name("server.mcpsh.sh"), status=2).stderr

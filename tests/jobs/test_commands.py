@@ -8,7 +8,7 @@ from subprocess import PIPE
 import pytest
 
 import mcpsh as api
-from tests.support.commands import MCPSH, load, mcpsh
+from tests.support.commands import MCPSH, mcpsh
 from tests.support.needs import ROOT
 
 SCRIPT = ROOT / "tests/fixtures/jobs.sh"
@@ -64,9 +64,8 @@ def test_wrong_commands(words, said):
 
 
 @pytest.mark.parametrize("tag", ["@background on why this exists", "@ask Bob", "@ask who object Who?"])
-def test_prose_that_looks_like_these_tags_only_warns(write, tag):
-    catalogue = load(write(f"# {tag}\ntool_a() {{ :; }}")).spec
-    assert len(catalogue.warnings) == 1 and not (catalogue.tools["a"].background or catalogue.tools["a"].asks)
+def test_prose_that_starts_with_one_of_these_tags_stops_the_load(write, tag):
+    assert "tools.sh:1: " in mcpsh("list", write(f"# {tag}\ntool_a() {{ :; }}"), status=2).stderr
 
 
 def test_our_tools_names_are_taken_only_where_there_are_jobs(write):

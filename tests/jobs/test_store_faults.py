@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mcpsh.jobs.store import MOST_BYTES
+from mcpsh.jobs.store import MAX_BYTES
 from tests.support.chaos import FINAL, Backdoor, Tasks, Worker, runners_of, until_exists
 from tests.support.commands import mcpsh
 from tests.support.postgres import Postgres
@@ -170,11 +170,11 @@ def test_stored_bytes_are_bounded_and_old_output_goes_before_a_result(script, st
     with Tasks(script, *store.flags) as server, store.worked_by(script):
         old = server.begin("echo old")
         server.outcome(old)
-        store.sql("UPDATE mcpsh_texts SET size = ? WHERE id = ?", MOST_BYTES, old)
+        store.sql("UPDATE mcpsh_texts SET size = ? WHERE id = ?", MAX_BYTES, old)
         assert server.outcome(server.begin("echo new")).text == "new"
         assert not store.sql("SELECT 1 FROM mcpsh_chunks WHERE text = ?", old)
 
-        store.sql("UPDATE mcpsh_texts SET size = ? WHERE id = ?", MOST_BYTES, f"{old}.result")
+        store.sql("UPDATE mcpsh_texts SET size = ? WHERE id = ?", MAX_BYTES, f"{old}.result")
         refusal = server.run("true")
         assert refusal.code == "server_busy" and "full" in refusal.texts[0]
         assert server.outcome(old).text == "old"

@@ -7,7 +7,7 @@ import sys
 from mcpsh.calls.elicitation import Answer
 from mcpsh.calls.failures import Failure, Success
 from mcpsh.jobs.database import MIGRATIONS
-from mcpsh.jobs.record import Ended, Job
+from mcpsh.jobs.record import Job, JobResult
 from tests.support.chaos import SCRIPT, Backdoor, Tasks
 from tests.support.commands import mcpsh
 from tests.support.needs import ROOT
@@ -77,6 +77,6 @@ def test_the_names_of_stored_fields_stay():
 
 
 def test_a_result_from_a_newer_replica_can_be_read():
-    stored = json.loads(json.dumps(Ended(Success("done", [])).to_json()))
+    stored = json.loads(json.dumps(JobResult(Success("done", [])).to_json()))
     stored["success"]["added_later"] = 1
-    assert Ended.from_json(stored).verdict.text == "done"
+    assert JobResult.from_json(stored).verdict.text == "done"

@@ -109,8 +109,8 @@ def test_a_wrong_use_of_these_tags_stops_the_load(write, tag, said):
 
 def test_words_that_are_only_like_a_key_or_a_header_keep_their_meaning(write):
     header = "# A server.\n# @timeout 5\n\n"
-    catalogue = load(write(f"{header}# @param x string flags=a,b are allowed\ntool_a() {{ :; }}")).spec
-    assert catalogue.header.limits.timeout == 5
-    assert catalogue.tools["a"].params[0].schema["description"] == "flags=a,b are allowed"
-    catalogue = load(write("# Does it.\n# @title Mine\n\ntool_a() { :; }")).spec
-    assert (catalogue.header.title, catalogue.tools["a"].title) == (None, "Mine")
+    spec = load(write(f"{header}# @param x string flags=a,b are allowed\ntool_a() {{ :; }}")).spec
+    assert spec.header.limits.timeout == 5
+    assert spec.tools["a"].params[0].schema["description"] == "flags=a,b are allowed"
+    spec = load(write("# Does it.\n# @title Mine\n\ntool_a() { :; }")).spec
+    assert (spec.header.title, spec.tools["a"].title) == (None, "Mine")

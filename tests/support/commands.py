@@ -46,7 +46,7 @@ def listed(script, *flags, **options):
 
 
 def load(script, bash="bash", **environment):
-    """In this process, which is quicker for tests of the catalogue."""
+    """In this process, which is quicker for tests of the spec."""
 
     async def load_and_close():
         config = resolving.resolve([script], {"cwd": script.parent, "bash": bash}, {**os.environ, **environment}, False)

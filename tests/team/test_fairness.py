@@ -67,7 +67,7 @@ def test_a_flood_of_sessions_ends_only_its_own(serve):
 
 
 def test_a_flood_of_streams_leaves_connections(serve):
-    with serve(wrapper=shortened("mcpsh.transports.http", _MOST_OPEN=2)) as server:
+    with serve(wrapper=shortened("mcpsh.transports.http", _MAX_OPEN=2)) as server:
         ada = server.caller("ada")
         for _ in range(2):
             stream = ada.start("subscriptions/listen", notifications={})

@@ -1,4 +1,4 @@
-"""Any comment block gives a sound catalogue, or problems with a place."""
+"""Any comment block gives a sound spec, or errors with a place."""
 
 from pathlib import Path
 
@@ -31,9 +31,9 @@ TAG_LINES = st.tuples(
 def test_tags_give_a_sound_catalogue_or_located_problems(lines):
     path = Path("/nowhere/tools.sh")
     source = scanner.SourceFile(path, "\n".join([*lines, "tool_a() { :; }"]))
-    catalogue = reader.read_spec({path: source}, {"tool_a": Location(path, len(source.lines))}, ())
-    assert all(isinstance(problem, Diagnostic) and problem.fix for problem in catalogue.errors)
-    for entry in catalogue.entries:
+    spec = reader.read_spec({path: source}, {"tool_a": Location(path, len(source.lines))}, ())
+    assert all(isinstance(problem, Diagnostic) and problem.fix for problem in spec.errors)
+    for entry in spec.entries:
         entry.input.verify()
         for param in entry.params:
             assert "default" not in param.schema or not Schema(param.schema).errors(param.schema["default"])

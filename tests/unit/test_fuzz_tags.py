@@ -28,9 +28,9 @@ def tool_under(*tags):
     lines = ["# Tools.", "", *(f"# {tag}".replace("\n", "\n#   ") for tag in tags), "tool_a() { :; }"]
     source = SourceFile(SCRIPT, "\n".join(lines))
     sources, functions = {SCRIPT: source}, {"tool_a": Location(SCRIPT, len(source.lines))}
-    catalogue = reader.read_spec(sources, functions, ())
-    assert all(problem.cause and problem.fix for problem in catalogue.errors)
-    return None if catalogue.errors else catalogue.tools["a"]
+    spec = reader.read_spec(sources, functions, ())
+    assert all(problem.cause and problem.fix for problem in spec.errors)
+    return None if spec.errors else spec.tools["a"]
 
 
 @pytest.fixture(scope="module")
@@ -52,8 +52,8 @@ GRANT = st.builds(
 def test_a_policy_that_is_understood_says_the_same_when_written_out(folder, words):
     try:
         found = policy.parse(words, {"A": "a b"}, folder).resolved(policy.real)
-    except ParseError as mistake:
-        assert mistake.cause and mistake.fix
+    except ParseError as error:
+        assert error.cause and error.fix
     else:
         again = policy.parse(" ".join(found.words()), {}, folder).resolved(policy.real)
         assert list(again.words()) == list(found.words()) == list(found.within(found).words())

@@ -89,7 +89,7 @@ def test_a_search_finds_what_grep_would(output, budget, pattern):
 @given(st.lists(st.tuples(st.integers(0, 3), st.text("aé", min_size=1, max_size=12)), max_size=30))
 def test_the_ring_gives_back_what_was_written_or_says_that_it_is_gone(writes):
     async def check():
-        with closing(Spool(capacity=100, most_for_one=40)) as spool:
+        with closing(Spool(capacity=100, max_per_output=40)) as spool:
             outputs, written = [spool.begin("me") for _ in range(4)], [""] * 4
             for number, piece in writes:
                 outputs[number].append(piece.encode())

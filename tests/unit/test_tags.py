@@ -7,7 +7,7 @@ from tests.support.commands import load
 
 
 @pytest.fixture
-def catalogue(write):
+def spec_of(write):
     return lambda content: load(write(content)).spec
 
 
@@ -33,8 +33,8 @@ def catalogue(write):
         ("string One\n#   two\n#   three", {"type": "string", "description": "One two three"}),
     ],
 )
-def test_params(catalogue, words, schema):
-    document = catalogue(f"# @param x {words}\ntool_a() {{ :; }}").tools["a"].input.document
+def test_params(spec_of, words, schema):
+    document = spec_of(f"# @param x {words}\ntool_a() {{ :; }}").tools["a"].input.document
     required = {} if "default" in schema else {"required": ["x"]}
     assert document == {"type": "object", "properties": {"x": schema}, **required, "additionalProperties": False}
 
@@ -57,16 +57,16 @@ def test_loose_typing(bash, write, script):
     assert tool.input.document["properties"] == {"n": {"type": "integer", "description": "How many"}}
 
 
-def test_annotations_and_limits(catalogue):
-    tool = catalogue(
+def test_annotations_and_limits(spec_of):
+    tool = spec_of(
         "# @title A b\n# @destructive\n# @idempotent\n# @closed-world\n# @timeout 2 min\n# @max-output 50k is plenty\n# @concurrency 3\ntool_a() { :; }"
     ).tools["a"]
     assert tool.annotations == {"destructiveHint": True, "idempotentHint": True, "openWorldHint": False}
     assert (tool.title, tool.limits) == ("A b", (120, 51200, 3, None))
 
 
-def test_inline_json_runs_to_its_closing_brace(catalogue):
-    tool = catalogue('# @input-schema {\n#   "type": "object", "title": "}"\n# }\n# Prose.\ntool_a() { :; }').tools["a"]
+def test_inline_json_runs_to_its_closing_brace(spec_of):
+    tool = spec_of('# @input-schema {\n#   "type": "object", "title": "}"\n# }\n# Prose.\ntool_a() { :; }').tools["a"]
     assert (tool.input.document, tool.description) == ({"type": "object", "title": "}"}, "Prose.")
 
 
@@ -80,14 +80,14 @@ def test_inline_json_runs_to_its_closing_brace(catalogue):
         ("# A licence.\n\n# @timeout 5\nset -e\ntool_a() { :; }", 5, None),
     ],
 )
-def test_which_block_is_the_header(catalogue, script, of_server, of_tool):
-    loaded = catalogue(script)
+def test_which_block_is_the_header(spec_of, script, of_server, of_tool):
+    loaded = spec_of(script)
     assert (loaded.header.limits.timeout, loaded.tools["a"].limits.timeout) == (of_server, of_tool)
 
 
-def test_identity(catalogue):
-    assert catalogue("tool_a() { cat <<EOF\n# @server fake\nEOF\n}").header[:3] == ("tools", "0.0.0", None)
-    assert catalogue("# @server mine 2.0\ntool_a() { :; }\n# @instructions Use\n#   well.").header[:3] == (
+def test_identity(spec_of):
+    assert spec_of("tool_a() { cat <<EOF\n# @server fake\nEOF\n}").header[:3] == ("tools", "0.0.0", None)
+    assert spec_of("# @server mine 2.0\ntool_a() { :; }\n# @instructions Use\n#   well.").header[:3] == (
         "mine",
         "2.0",
         "Use well.",
@@ -191,8 +191,8 @@ def test_a_wrong_tag_gives_its_line_cause_and_fix(write, tag, said):
 
 
 @pytest.mark.parametrize("words", ["confirm:Sure?", "confirm=Sure?", "confirm: Sure?", "confirm = Sure?"])
-def test_a_colon_or_an_equals_sign_may_follow_a_tag(catalogue, words):
-    tool = catalogue(f"# @home:page is prose, as is `@private`.\n# @{words}\ntool_a() {{ :; }}").tools["a"]
+def test_a_colon_or_an_equals_sign_may_follow_a_tag(spec_of, words):
+    tool = spec_of(f"# @home:page is prose, as is `@private`.\n# @{words}\ntool_a() {{ :; }}").tools["a"]
     assert (tool.confirm, tool.description) == ("Sure?", "@home:page is prose, as is `@private`.")
 
 
@@ -200,8 +200,8 @@ def test_a_colon_or_an_equals_sign_may_follow_a_tag(catalogue, words):
     ("words", "is_secret"),
     [("secret=true", True), ("secret: The key", True), ("default=x (secret)", True), ("secrets, one a file", False)],
 )
-def test_secret_typed_loosely(catalogue, words, is_secret):
-    assert catalogue(f"# @env K {words}\n\ntool_a() {{ :; }}").header.env[0].secret == is_secret
+def test_secret_typed_loosely(spec_of, words, is_secret):
+    assert spec_of(f"# @env K {words}\n\ntool_a() {{ :; }}").header.env[0].secret == is_secret
 
 
 @pytest.mark.parametrize(
@@ -215,23 +215,23 @@ def test_secret_typed_loosely(catalogue, words, is_secret):
         "# Deletes it. @confirm Sure?\ntool_a() { :; }",
     ],
 )
-def test_a_misplaced_guard_stops_the_load(catalogue, script):
+def test_a_misplaced_guard_stops_the_load(spec_of, script):
     with pytest.raises(ScriptError, match=r"belongs to no function|does not start its line"):
-        catalogue(script)
+        spec_of(script)
 
 
-def test_the_guards_of_functions_that_are_not_served_are_left_alone(catalogue):
+def test_the_guards_of_functions_that_are_not_served_are_left_alone(spec_of):
     script = "# @confirm Sure?\n# tool_old() { :; }\n\n# New.\ntool_a() { :; }\nif false; then\n  # @confirm Sure?\n  tool_b() { :; }\nfi"
-    assert list(catalogue(script).tools) == ["a"]
+    assert list(spec_of(script).tools) == ["a"]
 
 
 @pytest.mark.parametrize(
     "line",
     ['x="use <<EOF"', "x='<<EOF'", ": # as in <<EOF", "x=$((1 <<EOF))", "cat <<<EOF", 'x="over\n<<EOF\nlines"'],
 )
-def test_what_only_looks_like_a_here_document_hides_no_tag(catalogue, line):
+def test_what_only_looks_like_a_here_document_hides_no_tag(spec_of, line):
     script = f'{line}\n# @confirm Sure?\ntool_a() {{ :; }}\n# @private\ntool_b() {{ x="$(cat <<EOF\n# @server fake\nEOF\n)"; }}'
-    loaded = catalogue(script)
+    loaded = spec_of(script)
     assert ({name: tool.confirm for name, tool in loaded.tools.items()}, loaded.header.name) == (
         {"a": "Sure?"},
         "tools",
@@ -245,16 +245,16 @@ def test_a_global_that_kept_its_inherited_value_is_still_a_global(write, line):
 
 
 @pytest.mark.parametrize("line", ["@prompt/core and friends.", "@server.example.com is up.", "@param[in] 1 The JSON"])
-def test_prose_may_start_like_a_tag(catalogue, line):
-    assert catalogue(f"# {line}\ntool_a() {{ :; }}").tools["a"].description == line
+def test_prose_may_start_like_a_tag(spec_of, line):
+    assert spec_of(f"# {line}\ntool_a() {{ :; }}").tools["a"].description == line
 
 
 @pytest.mark.parametrize(
     "command",
     ['tee "$(pwd)/a" <<END >"$x"\n# @private\nEND', "awk '\n1' <<END\n# @private\nEND", "echo 'a\n# @private\nb'"],
 )
-def test_a_guard_inside_data_is_only_data(catalogue, command):
-    assert list(catalogue(f"tool_a() {{\n{command}\n}}").tools) == ["a"]
+def test_a_guard_inside_data_is_only_data(spec_of, command):
+    assert list(spec_of(f"tool_a() {{\n{command}\n}}").tools) == ["a"]
 
 
 def test_an_unindented_assignment_in_a_function_makes_no_global(write):

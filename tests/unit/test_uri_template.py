@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from mcpsh.schema.patterns import OutOfTime
+from mcpsh.schema.patterns import MatchTimeout
 from mcpsh.script.specs import UriTemplate
 
 
@@ -33,5 +33,5 @@ def test_a_long_uri_gets_its_verdict():
 
 
 def test_running_out_of_time_is_not_a_mismatch():
-    with pytest.raises(OutOfTime, match="ran out of time"):
+    with pytest.raises(MatchTimeout, match="ran out of time"):
         UriTemplate("s://{+a}<{b}>{+c}").match("s://a<b>" + "</>" * 2**20)

@@ -15,7 +15,7 @@ from mcpsh.config.settings import FILES, NEED_HTTP, flag
 from mcpsh.loading.script import LoadedScript
 from mcpsh.script.registry import Registry
 from mcpsh.script.specs import Env
-from mcpsh.server.server import Server
+from mcpsh.server.server import McpServer
 
 _SCRIPTS = Path("scripts")
 
@@ -72,7 +72,7 @@ def write_bundle(
     author: str | None,
 ) -> None:
     """Write the bundle to `output`. `given` has the flags of the command line."""
-    owner = Server(config).owner
+    owner = McpServer(config).owner
     tools = [tool for tool in registry.tools.values() if not owner.refusal(tool)]
     described = archive.build_manifest(registry, scripts, tools, _user_settings(config, scripts), author)
     start = {"folder": str(_SCRIPTS / _start_folder(config, contents)), "arguments": _serve_arguments(config, given)}

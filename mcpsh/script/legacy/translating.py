@@ -1,4 +1,4 @@
-"""Translates a legacy server's two JSON files into a catalogue. Only listed tools are in it."""
+"""Translates a legacy server's two JSON files into a ScriptSpec. Only listed tools are in it."""
 
 import re
 from collections.abc import Mapping
