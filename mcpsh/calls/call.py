@@ -57,7 +57,7 @@ async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> 
             ctx.elicitation.confirm(tool.spec, args.values)
             audit(ctx)
             run = RunResult(ctx, tool)
-            await script.shell.run(run_request(ctx, tool, args), run, partial(handle_helper, run))
+            await execute(run_request(ctx, tool, args), args, run)
             await run.finish()
         return render(ctx, run, await classify(run))
 
@@ -157,6 +157,16 @@ def run_request(ctx: CallContext, tool: Tool, args: Arguments) -> RunRequest:
         if key.upper() not in variables:
             exports[key.upper()] = value
     return RunRequest(ctx.id, tool.setup, spec.wrapper or args.as_json, variables, exports, tool.timeout(ctx.is_job))
+
+
+def execute(request: RunRequest, args: Arguments, run: RunResult) -> Awaitable[None]:
+    """Run the function in a worker. For a legacy server with an edited core, that server's own main loop calls it."""
+    script = run.tool.script
+    if not script.main_loop:
+        return script.shell.run(request, run, partial(handle_helper, run))
+    from mcpsh.calls.through_loop import run_through_loop
+
+    return run_through_loop(script.main_loop, request, args.values, run)
 
 
 def _report(ctx: CallContext, outcome: Outcome | None, seconds: float) -> None:

@@ -133,8 +133,9 @@ def _findings(config: Config, redactor: Redactor) -> list[Finding]:
 @click.command("migrate", cls=options.ByTopic)
 @options.script_argument
 @click.option("-o", "--output", type=options.FILE, help="The new script.  [default: NAME.mcpsh.sh, beside SCRIPT]")
+@click.option("--without-core", is_flag=True, help="Port a server whose core was edited, and lose what that core did.")
 @options.configured()
-def migrate_command(config: Config, output: Path | None) -> None:
+def migrate_command(config: Config, output: Path | None, without_core: bool) -> None:
     """Rewrite a server for the pure-bash SDK as one tagged script.
 
     The original is not changed, and no file is overwritten. Both scripts are loaded, to prove that they serve
@@ -150,7 +151,7 @@ def migrate_command(config: Config, output: Path | None) -> None:
         fix = "Give its words to --sandbox instead while you migrate, then put the tag in the new script's header."
         raise McpshError(f"{script} has a @sandbox, which the port would lose", fix)
     output = output or script.resolve().with_name(f"{script.resolve().stem}.mcpsh.sh")
-    content, notes = migrate.rewrite(old, output.resolve())
+    content, notes = migrate.rewrite(old, output.resolve(), without_core)
     with files.temporary_script(output, content) as trial:
         try:
             new = load_scripts(config._replace(scripts=[served._replace(path=trial)]), Redactor())[0].spec

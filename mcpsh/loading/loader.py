@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
@@ -20,6 +21,9 @@ from mcpsh.shell.errors import BASH_ERROR_PLACE
 from mcpsh.shell.launch import check_syntax
 from mcpsh.shell.manifest import Manifest
 from mcpsh.shell.process import BashProcess
+
+if TYPE_CHECKING:
+    from mcpsh.loading.main_loop import MainLoop
 
 _BASH_ERROR = rf"(?P<file>.+?): {BASH_ERROR_PLACE}(?P<said>.*)"
 _ANY_SOURCE = r".*(?:\bsource|(?<!\S)\.)\s"
@@ -78,10 +82,15 @@ class Loader:
                 finally:
                     if shell.backlog:  # if the load failed, this is the likelier cause
                         await in_thread(_check_sourced_files_parse, shell)
-                spec, sources = await in_thread(self._read_spec, source, shell, manifest, as_legacy is None)
+                sources, is_legacy = await in_thread(_read_sources, source, shell, manifest, as_legacy is None)
+                loop = None
+                if is_legacy:
+                    spec, loop = await self._legacy_spec(shell, sources, manifest)
+                else:
+                    spec = await in_thread(self._tagged_spec, shell, sources, manifest)
                 if sandbox:
                     sandbox.check_settings(spec)
-                return LoadedScript(spec, shell, manifest, sources, sandbox, self._config, self)
+                return LoadedScript(spec, shell, manifest, sources, sandbox, self._config, self, loop)
         except BaseException as error:
             if shell:
                 await shell.close()
@@ -98,27 +107,8 @@ class Loader:
             self._add_secrets(reader.settings_anywhere(source), self._config.environment_of(self._script))
             raise
 
-    def _read_spec(
-        self, source: SourceFile, shell: BashProcess, manifest: Manifest, is_a_guess: bool
-    ) -> tuple[ScriptSpec, dict[Path, SourceFile]]:
-        launch, sources = shell.launch, _read_sources(source, manifest)
-        for sourced in list(sources.values())[1:]:
-            guards.refuse_sandbox_tags(sourced)
-        own = {name for name, value in manifest.variables.items() if launch.environment.get(name) != value}
-        is_legacy = legacy.is_legacy(manifest, own, sources.values())
-        if is_a_guess and is_legacy != launch.as_main and not manifest.takeover:
-            raise _WrongGuess(launch.content, is_legacy)
-        if is_legacy:
-            spec = self._legacy_spec(shell, sources, manifest)
-        else:
-            spec = self._tagged_spec(shell, sources, manifest, own)
-        warnings = [warning for tool in spec.tools.values() for warning in tool.schema_warnings()]
-        warnings += [] if is_legacy else _replaced_helpers(manifest)
-        return spec._replace(warnings=(*spec.warnings, *warnings)), sources
-
-    def _tagged_spec(
-        self, shell: BashProcess, sources: Mapping[Path, SourceFile], manifest: Manifest, own: set[str]
-    ) -> ScriptSpec:
+    def _tagged_spec(self, shell: BashProcess, sources: Mapping[Path, SourceFile], manifest: Manifest) -> ScriptSpec:
+        own = _own_variables(shell, manifest)
         for source in sources.values():  # the script may have computed a secret, and printed it
             self._add_secrets(reader.settings_anywhere(source), manifest.variables)
             own |= source.plain_globals() & manifest.variables.keys()  # as in ROOT=${ROOT:-/srv}, if inherited
@@ -127,10 +117,13 @@ class Loader:
         self._add_secrets(spec.env, manifest.variables)  # also those in blocks that we took for quoted text
         if not spec.entries:
             raise ScriptError(Diagnostic(Location(spec.files[0]), NO_TOOLS + shell.last_words(), NO_TOOLS_FIX))
-        return spec
+        return _with_warnings(spec, _replaced_helpers(manifest))
 
-    def _legacy_spec(self, shell: BashProcess, sources: Mapping[Path, SourceFile], manifest: Manifest) -> ScriptSpec:
-        from mcpsh.script.legacy import translating  # it imports pydantic's models, which are slow to load
+    async def _legacy_spec(
+        self, shell: BashProcess, sources: Mapping[Path, SourceFile], manifest: Manifest
+    ) -> tuple[ScriptSpec, "MainLoop | None"]:
+        """Return what a legacy server offers, and its main loop if calls have to go through that."""
+        from mcpsh.script.legacy import cores
 
         if not (manifest.takeover and manifest.takeover.original):  # no core ran, so one may have failed to load
             _check_sourced_files_exist(shell, _ANY_SOURCE)
@@ -138,8 +131,22 @@ class Loader:
             cause = f"the script loads a core but never reaches {legacy.MAIN_LOOP}" + shell.last_words()
             fix = f"End it with `{legacy.MAIN_LOOP}`, or serve the entry script that does."
             raise ScriptError(Diagnostic(Location(next(iter(sources))), cause, fix))
-        spec = translating.read_spec(sources, manifest, self._script.prefix)
-        return spec._replace(errors=(*spec.errors, *guards.in_legacy_server(sources.values())))
+        if filters := list(cores.filters_around_loop(sources)):
+            raise ScriptError(*filters)
+        loop, answered = None, None
+        if cores.needs_own_loop(sources, manifest):
+            from mcpsh.loading import main_loop
+
+            loop, result = await main_loop.list_tools(shell, sources, manifest, self._redactor)
+            answered = (result,)
+
+        def read() -> ScriptSpec:
+            from mcpsh.script.legacy import translating  # it imports pydantic's models, which are slow to load
+
+            spec = _with_warnings(translating.read_spec(sources, manifest, self._script.prefix, answered), [])
+            return spec._replace(errors=(*spec.errors, *guards.in_legacy_server(sources.values())))
+
+        return await in_thread(read), loop
 
     def _add_secrets(self, declared: Iterable[Env], values: Mapping[str, str]) -> None:
         for env in declared:
@@ -197,11 +204,31 @@ def _definitions(sources: Mapping[Path, SourceFile]) -> dict[str, Location]:
     return {name: Location(file, number) for file, number, line in lines if (name := defined_on(line))}
 
 
-def _read_sources(script: SourceFile, manifest: Manifest) -> dict[Path, SourceFile]:
+def _read_sources(
+    script: SourceFile, shell: BashProcess, manifest: Manifest, is_a_guess: bool
+) -> tuple[dict[Path, SourceFile], bool]:
+    """Return the script's files, and whether it is a legacy server. Raises _WrongGuess."""
     files = [inclusion.file for inclusion in manifest.inclusions]
     files += [where.file for where in manifest.functions.values()]
+    files += [manifest.takeover.original.file] if manifest.takeover and manifest.takeover.original else []
     others = [file for file in dict.fromkeys(files) if file != script.path and file.parent != RUNTIME]
-    return {script.path: script, **{file: SourceFile(file) for file in others if file.is_file()}}
+    sources = {script.path: script, **{file: SourceFile(file) for file in others if file.is_file()}}
+    for sourced in list(sources.values())[1:]:
+        guards.refuse_sandbox_tags(sourced)
+    is_legacy = legacy.is_legacy(manifest, _own_variables(shell, manifest), sources.values())
+    if is_a_guess and is_legacy != shell.launch.as_main and not manifest.takeover:
+        raise _WrongGuess(shell.launch.content, is_legacy)
+    return sources, is_legacy
+
+
+def _own_variables(shell: BashProcess, manifest: Manifest) -> set[str]:
+    """Return the variables that the script has set, and not just inherited."""
+    return {name for name, value in manifest.variables.items() if shell.launch.environment.get(name) != value}
+
+
+def _with_warnings(spec: ScriptSpec, others: list[Diagnostic]) -> ScriptSpec:
+    of_schemas = [warning for tool in spec.tools.values() for warning in tool.schema_warnings()]
+    return spec._replace(warnings=(*spec.warnings, *of_schemas, *others))
 
 
 def _replaced_helpers(manifest: Manifest) -> list[Diagnostic]:

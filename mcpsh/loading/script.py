@@ -22,6 +22,7 @@ from mcpsh.shell.request import setup_code
 from mcpsh.wire.content import is_textual
 
 if TYPE_CHECKING:
+    from mcpsh.loading.main_loop import MainLoop
     from mcpsh.sandbox.confinement import Sandbox
 
 Number = TypeVar("Number", int, float)
@@ -53,6 +54,7 @@ class LoadedScript:
         sandbox: "Sandbox | None",
         config: Config,
         identity: object,
+        main_loop: "MainLoop | None",
     ) -> None:
         self.spec = spec
         self.shell = shell
@@ -64,6 +66,7 @@ class LoadedScript:
         )  # a job runs only under those that it was accepted under
         self.config = config
         self.identity = identity  # the same for every load of one script of a server
+        self.main_loop = main_loop  # that of a legacy server, if calls go through it
         self.path = shell.launch.script
         self.content = shell.launch.content
         self.environment = shell.launch.environment  # what it inherited

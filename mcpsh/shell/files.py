@@ -17,10 +17,11 @@ def open_as(is_expected: Callable[[int], bool], path: str, flags: int) -> int:
     return descriptor
 
 
-def make_fifo_to_write(path: str, resources: ExitStack) -> int:
-    """Make a FIFO and return a descriptor for writing to it. `resources` closes and deletes it."""
+def make_fifo_to_write(path: str, resources: ExitStack, keep_name: bool = False) -> int:
+    """Make a FIFO and return a descriptor for writing to it. `resources` closes it, and by default deletes it."""
     os.mkfifo(path, 0o600)
-    resources.callback(unlink, path)
+    if not keep_name:
+        resources.callback(unlink, path)
     reader = open_as(stat.S_ISFIFO, path, os.O_RDONLY)  # a FIFO opens for writing only while it has a reader
     try:
         writer = open_as(stat.S_ISFIFO, path, os.O_WRONLY)

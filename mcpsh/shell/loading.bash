@@ -13,17 +13,26 @@ eval "exec 55>&$5 $5>&-"
 # Go to the working directory. A cleaned copy of the script is opened from another, and calls this first.
 __mcpsh_come_home() { builtin cd -- "$__mcpsh_home" || builtin exit; }
 
-# The script is about to call the function that would start its own main loop. Serve from there instead.
+# The script is about to call the function that would start its own main loop. Serve from there instead, and keep the
+# loop's text, as a worker may have to run it.
 __mcpsh_replace_takeover() {
-  [[ -n ${__mcpsh_original+set} ]] ||
-    __mcpsh_original=$(builtin shopt -s extdebug; builtin declare -F "$__mcpsh_takeover" || builtin :)
-  builtin eval "function $__mcpsh_takeover { __mcpsh_take_over; }"
+  __mcpsh_text=$(builtin declare -f "$__mcpsh_takeover" || builtin :)
+  [[ $__mcpsh_text != *__mcpsh_take_over* ]] || builtin return 0
+  __mcpsh_loop=$__mcpsh_text
+  __mcpsh_original=$(builtin shopt -s extdebug; builtin declare -F "$__mcpsh_takeover" || builtin :)
+  builtin eval "function $__mcpsh_takeover { __mcpsh_take_over \"\$@\"; }"
 }
 
 __mcpsh_take_over() {
   { __mcpsh_stop_observing; } 2>/dev/null
   __mcpsh_taken_at=${BASH_LINENO[${#BASH_LINENO[@]} - 2]}
   __mcpsh_taken_depth=$((${#BASH_LINENO[@]} - 2))
+  __mcpsh_loop_arguments=("$@") __mcpsh_stdout_copies=()
+  for ((__mcpsh_index = 3; __mcpsh_index < 55; __mcpsh_index++)); do
+    __mcpsh_name=/dev/fd/$__mcpsh_index
+    [[ -p $__mcpsh_name && ($__mcpsh_name -ef /dev/fd/1 || $__mcpsh_name -ef /dev/fd/2) ]] || builtin continue
+    __mcpsh_stdout_copies+=("$__mcpsh_index")
+  done
   __mcpsh_finish_loading
 }
 

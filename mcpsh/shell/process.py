@@ -39,6 +39,7 @@ class BashProcess:
         self._redactor = redactor
         self._tree = ProcessTree(spawned.process.pid, is_confined=bool(self.launch.confinement))
         self._pool = Pool(spawned, self._tree)
+        self.folder = self._pool.folder
         self._waiter = Waiter()
         self._listener: Callable[[str | HelperMessage], None] = self.backlog.append
         self._is_ready = False
@@ -80,7 +81,7 @@ class BashProcess:
         self, request: RunRequest, listener: RunListener, on_message: Callable[[HelperMessage], None]
     ) -> None:
         """Run the function exactly once, or raise NotStarted."""
-        if self.launch.confinement and not self._pool.folder.is_original:  # the kernel granted that, and not its name
+        if self.launch.confinement and not self.folder.is_original:  # the kernel granted that, and not its name
             self._pool.close()
             self._spawned.lifeline.close()
             raise ShellGone("the sandbox's folder was deleted")

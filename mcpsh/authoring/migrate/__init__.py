@@ -15,8 +15,8 @@ from mcpsh.authoring.migrate.flatten import MAIN_LOOPS, core_files
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.loading.script import LoadedScript
 from mcpsh.script import syntax
-from mcpsh.script.legacy import translating
-from mcpsh.script.legacy.hooks import Hooks
+from mcpsh.script.legacy import MAIN_LOOP
+from mcpsh.script.legacy.hooks import BEFORE_HOOK, Hooks
 from mcpsh.script.specs import ToolSpec
 from mcpsh.script.syntax import Fragment, SyntaxTree, line_of, name_of, text_of
 
@@ -31,7 +31,7 @@ class Migration(NamedTuple):
     notes: list[Diagnostic]
 
 
-def rewrite(loaded: LoadedScript, output: Path) -> Migration:
+def rewrite(loaded: LoadedScript, output: Path, without_core: bool = False) -> Migration:
     """Return the port. Raise ScriptError if it could serve or run what the original would not."""
     tree = SyntaxTree(loaded.sources, recover=False)  # the port is cut from the files by byte offsets
     notes: list[Diagnostic] = []
@@ -41,22 +41,30 @@ def rewrite(loaded: LoadedScript, output: Path) -> Migration:
         (fatal if is_ported and not is_contained else notes).append(diagnostic)
     if fatal := fatal or list(blockers.find_blockers(loaded, tree)):
         raise ScriptError(*fatal)
-    hooks = _hooks(loaded, tree)
+    # A hook counts even if it is defined under a condition that did not hold in this load.
+    defined, tools = {*tree.functions, *loaded.manifest.functions}, [each.function for each in loaded.spec.entries]
+    hooks = Hooks.asked_for(loaded.sources, loaded.manifest).among(defined, tools)
     statements = flatten.Flattener(loaded, tree, output.parent, notes).flatten()
     if any(hooks):
         statements.insert(0, flatten.Statement("", f"{hooks.definitions()}\n", Location(loaded.path), False))
     statements = flatten.drop_unused(statements, loaded, tree, notes)
+    if not without_core and (loaded.main_loop or any(_overridden_handlers(tree))):
+        raise _edited_core(loaded, tree, "\n".join(each.code for each in statements))
     script = tagging.tagged_script(statements, loaded, tree, hooks, notes)
     notes += _review_notes(loaded, tree)
     return Migration(script, sorted(set(notes)))
 
 
-def _hooks(loaded: LoadedScript, tree: SyntaxTree) -> Hooks:
-    """Return the hooks that the server's code defines, even under a condition that did not hold in this load."""
-    asked = translating.read_core(loaded.sources, loaded.manifest).hooks
-    defined = tree.functions.keys() | loaded.manifest.functions.keys()
-    cancels = any(f"{tool.function}_cancel" in defined for tool in loaded.spec.tools.values())
-    return Hooks(tuple(hook for hook in asked.before if hook.function in defined), asked.on_cancel and cancels)
+def _edited_core(loaded: LoadedScript, tree: SyntaxTree, port: str) -> ScriptError:
+    """Return the error that lists the functions which the main loop runs, and the port would not."""
+    still_run = SyntaxTree.of_text(port).reachable([*(each.function for each in loaded.spec.entries), BEFORE_HOOK])
+    lost = set(tree.reachable([MAIN_LOOP])) - set(still_run)
+    listed = "".join(
+        f"\n  {each.locate(each.node)}: {each.function}" for each in tree.definitions if each.function in lost
+    )
+    cause = f"the server's core has been edited, and the port would lose whatever these functions do:{listed}"
+    fix = "Read them. Pass --without-core to go on, and then move any check, setting or masking into the port's tools."
+    return ScriptError(Diagnostic(Location(loaded.path), cause, fix))
 
 
 def _review_notes(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
@@ -75,7 +83,7 @@ def _overridden_handlers(tree: SyntaxTree) -> Iterator[Diagnostic]:
     handlers = of_core or {name for name in tree.reachable(MAIN_LOOPS) if re.match("handle_|process_|run_mcp_", name)}
     for path, node, name in tree.definitions:
         if path not in cores and name in handlers:
-            cause = f"{name} overrides the core's handler, and mcpsh never calls it"
+            cause = f"{name} overrides the core's handler, and the port never calls it"
             fix = "Move what it added, such as access checks, into the tools."
             yield Diagnostic(Location(path, line_of(node)), cause, fix)
 

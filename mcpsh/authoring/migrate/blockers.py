@@ -6,12 +6,11 @@ from pathlib import Path
 
 from tree_sitter import Node
 
-from mcpsh.authoring.migrate import flatten
+from mcpsh.authoring.migrate import conditions, flatten
 from mcpsh.base.errors import Diagnostic, Location
 from mcpsh.loading.script import LoadedScript
 from mcpsh.script import legacy, syntax
-from mcpsh.script.legacy import functions, translating
-from mcpsh.script.legacy.functions import Functions
+from mcpsh.script.legacy import translating
 from mcpsh.script.syntax import SyntaxTree, enclosing_function, line_of, name_of, text_of
 
 _MANUAL_FIX = "Serve the original as it is, or take that out, migrate, and put it back in the port."
@@ -49,13 +48,14 @@ def _error_nodes(node: Node) -> Iterator[Node]:
 
 def find_blockers(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
     """Yield each reason why the server cannot be ported automatically."""
-    tools_file = translating.tool_list(loaded.spec.files[0], loaded.manifest)
-    choices = [*_ToolListVariable(loaded, tree).runtime_choices(), *_tool_list_writes(tree, tools_file)]
+    tools_file = translating.find_file(legacy.TOOLS_VARIABLE, loaded.path, loaded.manifest)
+    choices = [*_ToolListVariable(loaded, tree).runtime_choices(), *_tool_list_writes(tree, tools_file or loaded.path)]
     for where, how in choices[:1]:
         yield Diagnostic(where, f"the tool list is chosen at run time, {how}, and a port has only one", _MANUAL_FIX)
     if not loaded.spec.tools and not choices:
-        yield Diagnostic(Location(tools_file), "the tool list is empty, so there is nothing to port", "List a tool.")
-    yield from _optional_handlers(loaded, tree)
+        yield Diagnostic(
+            Location(tools_file or loaded.path), "the tool list is empty, so there is nothing to port", "List a tool."
+        )
     for path, root in tree.roots.items():
         yield from _optional_tools(loaded, tree, path, root)
         yield from _lost_locals(tree, path, root)
@@ -63,13 +63,13 @@ def find_blockers(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic
 
 def _conditions(node: Node) -> list[Node]:
     """Return the conditions that decide whether `node` runs, other than start-up guards."""
-    found = list(functions.enclosing(node))
-    for statement in functions.earlier(node):
-        for jump in functions.jumps(statement, lambda _: False):
+    found = list(conditions.enclosing(node))
+    for statement in conditions.earlier(node):
+        for jump in conditions.jumps(statement):
             if name_of(jump) in ("continue", "break", "return") and enclosing_function(jump) == enclosing_function(
                 node
             ):
-                found += [] if flatten.is_include_guard(jump) else functions.enclosing(jump, statement)
+                found += [] if flatten.is_include_guard(jump) else conditions.enclosing(jump, statement)
     return [each for each in found if not flatten.is_startup_guard(each)]
 
 
@@ -79,7 +79,9 @@ class _ToolListVariable:
     def __init__(self, loaded: LoadedScript, tree: SyntaxTree) -> None:
         self._loaded = loaded
         self._tree = tree
-        self._assignments = [(path, *each) for path, root in tree.roots.items() for each in functions.assignments(root)]
+        self._assignments = [
+            (path, *each) for path, root in tree.roots.items() for each in conditions.assignments(root)
+        ]
         self._followed = {legacy.TOOLS_VARIABLE}
 
     def runtime_choices(self, name: str = legacy.TOOLS_VARIABLE) -> Iterator[tuple[Location, str]]:
@@ -88,10 +90,10 @@ class _ToolListVariable:
         for path, _, node in (each for each in self._assignments if each[1] == name):
             where, function = Location(path, line_of(node)), enclosing_function(node)
             # The parser takes the end of `x=$a/$b.c` for a command.
-            read = functions.variables_in(node) + re.findall(r"\$\{?(\w+)", _rest_of_word(node))
-            if not is_the_list and function and name in functions.locals_of(function):
+            read = conditions.variables_in(node) + re.findall(r"\$\{?(\w+)", _rest_of_word(node))
+            if not is_the_list and function and name in conditions.locals_of(function):
                 continue
-            if any(each.parent and each.parent.type == "while_statement" for each in functions.enclosing(node)):
+            if any(each.parent and each.parent.type == "while_statement" for each in conditions.enclosing(node)):
                 continue  # as when it follows symbolic links to the script
             if not all(name in text_of(each) and "-z" in text_of(each) and is_the_list for each in _conditions(node)):
                 yield where, "under a condition"
@@ -102,7 +104,7 @@ class _ToolListVariable:
                     yield where, f"by {command}"
             for other in read:
                 is_assigned = any(
-                    each[1] == other and other not in functions.variables_in(each[2]) for each in self._assignments
+                    each[1] == other and other not in conditions.variables_in(each[2]) for each in self._assignments
                 )
                 if other == legacy.TOOLS_VARIABLE:
                     if self._loaded.environment.get(other) == self._loaded.manifest.variables.get(other):
@@ -135,7 +137,7 @@ def _tool_list_writes(tree: SyntaxTree, tools_file: Path) -> Iterator[tuple[Loca
     for path, root in tree.roots.items():
         aliases = {
             name
-            for name, node in functions.assignments(root)
+            for name, node in conditions.assignments(root)
             if names.search(text_of(node)) and "$(" not in text_of(node).replace("$(dirname", "")
         }
         targets = [
@@ -151,20 +153,8 @@ def _tool_list_writes(tree: SyntaxTree, tools_file: Path) -> Iterator[tuple[Loca
             for word in syntax.arguments_of(each)
         ]
         for target in targets:
-            if names.search(text_of(target)) or functions.sole_variable(text_of(target)) in aliases:
+            if names.search(text_of(target)) or conditions.sole_variable(text_of(target)) in aliases:
                 yield Location(path, line_of(target)), "by writing the file"
-
-
-def _optional_handlers(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
-    """Refuse a handler that is replaced under a condition, because the load never searched it for gates."""
-    legacy_functions = Functions(loaded.sources, loaded.manifest)
-    handlers = {each.name for each in legacy_functions.reachable(legacy.MAIN_LOOP)} - {"log"}
-    hooks = {hook.function for hook in translating.read_core(loaded.sources, loaded.manifest).hooks.before}
-    kept = {each.name for hook in hooks for each in legacy_functions.reachable(hook)}
-    for path, node, name in tree.definitions:
-        if name in handlers - kept and node.parent != tree.roots[path] and legacy_functions.replaced(name):
-            cause = f"{name} is replaced only under a condition, and a port has no such handler"
-            yield Diagnostic(Location(path, line_of(node)), cause, _MANUAL_FIX)
 
 
 def _optional_tools(loaded: LoadedScript, tree: SyntaxTree, path: Path, root: Node) -> Iterator[Diagnostic]:
@@ -172,9 +162,9 @@ def _optional_tools(loaded: LoadedScript, tree: SyntaxTree, path: Path, root: No
     for command in syntax.commands(root, "source", "."):
         files = flatten.included_by(command, path, loaded.manifest)
         function = enclosing_function(command)
-        conditions = [each for each in _conditions(command) if not _tests_for_file(each, command)]
+        tests = [each for each in _conditions(command) if not _tests_for_file(each, command)]
         if files:
-            is_optional = conditions or (function and _is_called_conditionally(name_of(function), tree))
+            is_optional = tests or (function and _is_called_conditionally(name_of(function), tree))
             matters = is_optional and any(flatten.must_inline(file, loaded.manifest, tree) for file in files)
         else:  # this load did not source it
             name = re.search(r"[\w.-]+(?=[\"']?$)", _sourced_word(command))
@@ -192,7 +182,7 @@ def _optional_tools(loaded: LoadedScript, tree: SyntaxTree, path: Path, root: No
     if path != loaded.spec.files[0] and flatten.must_inline(path, loaded.manifest, tree):
         for jump in flatten.top_level_returns(root):
             if re.fullmatch(r"return(?: 0)?", text_of(jump)) and not all(
-                map(flatten.is_startup_guard, functions.enclosing(jump))
+                map(flatten.is_startup_guard, conditions.enclosing(jump))
             ):
                 cause = "this may skip the rest of its file, which a port cannot do"
                 yield Diagnostic(Location(path, line_of(jump)), cause, "Put the rest of the file inside an `if`.")
@@ -213,9 +203,9 @@ def _lost_locals(tree: SyntaxTree, path: Path, root: Node) -> Iterator[Diagnosti
     """Refuse locals of the function that started the main loop, if other functions read them."""
     for function in filter(None, map(enclosing_function, syntax.commands(root, legacy.MAIN_LOOP))):
         others = [node for _, node, _ in tree.functions.values() if node != function]
-        for name in sorted(functions.locals_of(function)):
+        for name in sorted(conditions.locals_of(function)):
             if any(
-                name in functions.variables_in(each) and name not in syntax.variables_assigned(each) for each in others
+                name in conditions.variables_in(each) and name not in syntax.variables_assigned(each) for each in others
             ):
                 cause = f"other functions read {name}, which is local to {name_of(function)} and would be gone"
                 yield Diagnostic(Location(path, line_of(function)), cause, "Make it a global variable.")

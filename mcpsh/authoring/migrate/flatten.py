@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
+from mcpsh.authoring.migrate import conditions
 from mcpsh.base.errors import Diagnostic, Location
 from mcpsh.loading.script import LoadedScript
 from mcpsh.script import legacy, syntax
-from mcpsh.script.legacy import functions
 from mcpsh.script.syntax import SyntaxTree, line_of, name_of, text_of
 from mcpsh.shell.manifest import Manifest
 
@@ -129,7 +129,7 @@ class Flattener:
         words = [text_of(each) for each in settings if name_of(each) != legacy.TOOLS_VARIABLE]
         steps = [" ".join(["export", *words])] if words else []
         steps += [f"{_STARTED}=yes"] if self._may_not_start and name_of(loop) == legacy.MAIN_LOOP else []
-        forks = [parent for _, parent in functions.climb(loop) if parent.type in ("subshell", "pipeline")]
+        forks = [parent for _, parent in conditions.climb(loop) if parent.type in ("subshell", "pipeline")]
         is_alone = forks and (forks[-1].type == "pipeline" or forks[-1].named_child_count == 1)
         code = f"{{ {'; '.join(steps)}; }}" if len(steps) > 1 else "".join(steps) or "true"
         return _Edit(forks[-1] if is_alone else loop, code)
@@ -147,7 +147,7 @@ class Flattener:
                 if any(text_of(each).strip("\"'") in MAIN_LOOPS for each in words):
                     yield from (_Edit(word, "mcp_log") for word in words)  # a function that is always there
             elif words and _PROBE.match(text_of(node)) and not text_of(_statement_of(node)).startswith("eval"):
-                is_plain = not functions.is_forked(node) and node.named_child_count <= 3 - (node.type != "command")
+                is_plain = not conditions.is_forked(node) and node.named_child_count <= 3 - (node.type != "command")
                 yield from [_Edit(node, "true")] if is_plain else (_Edit(word, "mcp_log") for word in words)
         for test in syntax.find(root, "test_command"):
             if found := _FILE_TEST.fullmatch(text_of(test)):
@@ -287,7 +287,7 @@ def is_include_guard(jump: Node) -> bool:
 
 
 def top_level_returns(root: Node) -> list[Node]:
-    jumps = (jump for statement in root.named_children for jump in functions.jumps(statement, lambda _: False))
+    jumps = (jump for statement in root.named_children for jump in conditions.jumps(statement))
     return [jump for jump in jumps if name_of(jump) == "return" and not is_include_guard(jump)]
 
 
@@ -299,8 +299,6 @@ def names_used(code: str) -> set[str]:
         uses.update(re.findall(r"\$?\w+", text_of(command).replace("${", "$")))
     if root.has_error:
         uses.update(sign + word for word in re.findall(r"\w+", code) for sign in ("", "$"))
-    for command in syntax.commands(root, "mcp_hook_ask"):
-        uses.update(map(text_of, syntax.arguments_of(command)))
     for arithmetic in re.findall(r"\(\(.*?\)\)", code):
         uses.update(f"${word}" for word in re.findall(r"\w+", arithmetic))
     for declaration in syntax.find(root, "declaration_command"):
@@ -310,11 +308,11 @@ def names_used(code: str) -> set[str]:
 
 
 def _always_runs(loop: Node) -> bool:
-    return not syntax.enclosing_function(loop) and all(map(is_startup_guard, functions.enclosing(loop)))
+    return not syntax.enclosing_function(loop) and all(map(is_startup_guard, conditions.enclosing(loop)))
 
 
 def _statement_of(node: Node) -> Node:
-    return next((child for child, parent in functions.climb(node) if parent.type in _BLOCKS), node)
+    return next((child for child, parent in conditions.climb(node) if parent.type in _BLOCKS), node)
 
 
 def _leads_to_loop(command: Node, tree: SyntaxTree) -> bool:

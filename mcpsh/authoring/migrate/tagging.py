@@ -15,7 +15,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.loading.script import LoadedScript
 from mcpsh.schema import params
 from mcpsh.script import legacy, syntax, tags
-from mcpsh.script.legacy.hooks import Hooks
+from mcpsh.script.legacy.hooks import BEFORE_HOOK, Hooks
 from mcpsh.script.scanner import SourceFile
 from mcpsh.script.specs import ScriptSpec, ToolSpec
 from mcpsh.script.syntax import SyntaxTree
@@ -135,7 +135,7 @@ def _comment_block(
     if tool.title:
         lines.append(f"@title {_one_line(tool.title)}")
     try:
-        for function in (tool.function, *(hook.function for hook in hooks.before)):
+        for function in (tool.function, *[BEFORE_HOOK] * hooks.before):
             _check_names_are_free(tool, function, tree)
         if hooks.before and '"default"' in jsontext.compact(tool.input.written):
             raise ParseError("a hook would see defaults that the client did not send", "")

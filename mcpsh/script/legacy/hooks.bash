@@ -1,20 +1,18 @@
 # shellcheck disable=SC2154  # the host sets MCP_CALL_TMPDIR
 # Runs a legacy server's hooks around a tool. `mcpsh migrate` copies these functions into a port.
 
-# HOW COMMAND...: ends the call unless the hook returns, and, if its status "decides", with 0.
+# NAME ARGUMENTS: ends the call unless mcp_before_tool_call returns 0.
 # What it prints is shown only then. The variables and the directory that it sets reach the tool.
 mcp_hook_ask() {
-  local mcp_hook_how=$1 mcp_hook_options mcp_hook_status=0
-  shift
-  declare -F "$1" >/dev/null || return 0
+  local mcp_hook_options mcp_hook_status=0
+  declare -F mcp_before_tool_call >/dev/null || return 0
   mcp_hook_options=$(set +o; shopt -p || :)
   mcp_hook_said=$MCP_CALL_TMPDIR/.hook
   exec 58>&1 59>&2
   trap '[[ -z $mcp_hook_said ]] || mcp_hook_refuse 1' EXIT
-  if [[ $mcp_hook_how == *forked ]]; then ("$@"); else "$@"; fi >|"$mcp_hook_said.out" 2>|"$mcp_hook_said.err" ||
-    mcp_hook_status=$?
+  mcp_before_tool_call "$@" >|"$mcp_hook_said.out" 2>|"$mcp_hook_said.err" || mcp_hook_status=$?
   eval "$mcp_hook_options"
-  [[ $mcp_hook_status == 0 || $mcp_hook_how != decides* ]] || mcp_hook_refuse "$mcp_hook_status"
+  [[ $mcp_hook_status == 0 ]] || mcp_hook_refuse "$mcp_hook_status"
   mcp_hook_said=
   exec 58>&- 59>&-
 }
@@ -26,7 +24,7 @@ mcp_hook_refuse() {
   exit "$1"
 }
 
-# FUNCTION ARGUMENTS: runs the tool in a job, so that a cancellation reaches FUNCTION_cancel at once.
+# FUNCTION ARGUMENTS: runs the tool in the background, so that a cancellation reaches FUNCTION_cancel at once.
 mcp_hook_watch() {
   declare -F "$1_cancel" >/dev/null || return 0
   mcp_hook_tool=$1 mcp_hook_arguments=$2

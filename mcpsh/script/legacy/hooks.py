@@ -1,44 +1,48 @@
-"""The hooks that a legacy core runs around a tool, and the bash that runs them in its place."""
+"""The two hooks that a legacy server may have around a tool, and the bash that runs them where no core does."""
 
-import shlex
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from mcpsh.script.scanner import SourceFile, defined_on
+from mcpsh.shell.manifest import Manifest
+
 BEFORE_HOOK = "mcp_before_tool_call"
-_, _ASK, _REFUSE, _WATCH = Path(__file__).with_suffix(".bash").read_text().strip().split("\n\n")
-_WORDS = {"name": '"${1#tool_}"', "arguments": '"$2"'}
-
-
-class Hook(NamedTuple):
-    """A function that is asked before each call."""
-
-    function: str
-    roles: tuple[str, ...]  # of its arguments: "name" or "arguments"
-    status_decides: bool = True  # if not, it refuses only by ending the shell
-    is_forked: bool = False
+_, _ASK, _REFUSE, WATCH = Path(__file__).with_suffix(".bash").read_text().strip().split("\n\n")
+_NAMES_A_CANCEL_HOOK = r"""\$\{?\w+\}?"?_cancel\b"""
 
 
 class Hooks(NamedTuple):
-    before: tuple[Hook, ...] = ()
-    on_cancel: bool = False  # whether tool_x_cancel is a hook, and not just another function
+    """Which hooks there are."""
+
+    before: bool = False  # mcp_before_tool_call
+    on_cancel: bool = False  # tool_x_cancel
+
+    @classmethod
+    def asked_for(cls, sources: Mapping[Path, SourceFile], manifest: Manifest) -> "Hooks":
+        """Return the hooks that the server's code would run. Otherwise those names are ordinary functions."""
+        if not (manifest.takeover and manifest.takeover.original):
+            return cls(before=True)
+        lines = [line for source in sources.values() for _, line in source.code]
+        return cls(
+            any(BEFORE_HOOK in line and defined_on(line) != BEFORE_HOOK for line in lines),
+            any(re.search(_NAMES_A_CANCEL_HOOK, line) for line in lines),
+        )
+
+    def among(self, defined: Collection[str], tools: Collection[str]) -> "Hooks":
+        """Return those of these hooks that are `defined`, for any of the functions `tools`."""
+        cancels = any(f"{function}_cancel" in defined for function in tools)
+        return Hooks(self.before and BEFORE_HOOK in defined, self.on_cancel and cancels)
 
     def definitions(self) -> str:
-        """Bash that defines `mcp_hooks FUNCTION ARGUMENTS`. That returns only if the tool is still to run."""
-        steps = [
-            " ".join(
-                [
-                    f"mcp_hook_ask {'decides' if hook.status_decides else 'ignored'}{'-forked' * hook.is_forked}",
-                    shlex.quote(hook.function),
-                    *(_WORDS[role] for role in hook.roles),
-                ]
-            )
-            for hook in self.before
-        ]
-        steps += ['mcp_hook_watch "$1" "$2"'] if self.on_cancel else []
-        once = ["[[ -z $mcp_hooks_ran ]] || return 0 # one tool is calling another", "mcp_hooks_ran=yes"]
-        main = "mcp_hooks_ran=\nmcp_hooks() {\n" + "".join(f"  {step}\n" for step in once + steps) + "}"
-        return "\n\n".join([*([_ASK, _REFUSE] if self.before else []), *([_WATCH] if self.on_cancel else []), main])
+        """Return bash that defines `mcp_hooks FUNCTION ARGUMENTS`, which returns only if the tool is still to run."""
+        steps = ["[[ -z $mcp_hooks_ran ]] || return 0 # one tool is calling another", "mcp_hooks_ran=yes"]
+        steps += ['mcp_hook_ask "${1#tool_}" "$2"'] * self.before + ['mcp_hook_watch "$1" "$2"'] * self.on_cancel
+        main = "mcp_hooks_ran=\nmcp_hooks() {\n" + "".join(f"  {step}\n" for step in steps) + "}"
+        return "\n\n".join([_ASK, _REFUSE] * self.before + [WATCH] * self.on_cancel + [main])
 
     def wrapper(self) -> str | None:
+        """Return the code for `ToolSpec.wrapper`."""
         call = '"$__mcpsh_wrapped" "$__mcpsh_wrapped_argument"'
         return f"{self.definitions()}\nmcp_hooks {call}\n{call}" if any(self) else None

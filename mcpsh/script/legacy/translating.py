@@ -14,7 +14,6 @@ from mcpsh.base.jsontext import Json
 from mcpsh.config.settings import Limits
 from mcpsh.schema.validation import Schema
 from mcpsh.script import legacy
-from mcpsh.script.legacy import gates
 from mcpsh.script.legacy.hooks import Hooks
 from mcpsh.script.scanner import SourceFile
 from mcpsh.script.specs import ANY_OBJECT, Header, ScriptSpec, ToolSpec
@@ -24,7 +23,9 @@ Model = TypeVar("Model", bound=BaseModel)
 
 # Where version 0.1, which has no variables for them, keeps the files.
 _FIXED_PATHS = {legacy.TOOLS_VARIABLE: "assets/tools_list.json", legacy.CONFIG_VARIABLE: "assets/mcpserverconfig.json"}
-_CALL_THAT_MERGES_STDERR = re.compile(r"""\$\(\s*"?(?:tool_"?\$|\$\{?\w*(?:func|fn|handler)\w*\}?"?\s).*2>&1""")
+_CALL_THAT_MERGES_STDERR = re.compile(
+    r"""(?:\btool_"?\$|\$\(\s*"?\$\{?\w*(?:func|fn|handler)\w*\}?"?\s).*(?:2>&1|&>)"""
+)
 
 
 class _ServerInfo(BaseModel, coerce_numbers_to_str=True):
@@ -59,32 +60,43 @@ class _Tool(BaseModel):
     annotations: _Annotations | None = None
 
 
-def read_spec(sources: Mapping[Path, SourceFile], manifest: Manifest, prefix: str) -> ScriptSpec:
+def read_spec(
+    sources: Mapping[Path, SourceFile], manifest: Manifest, prefix: str, answered: tuple[Any] | None = None
+) -> ScriptSpec:
+    """Return what a legacy server offers. `answered` has its main loop's result for `tools/list`, if that was asked."""
     script = next(iter(sources))
-    tools_file = tool_list(script, manifest)
-    core = read_core(sources, manifest)  # first: if the server makes its own list, the files are beside the point
-    config_file = _find(legacy.CONFIG_VARIABLE, script, manifest)
+    tools_file, config_file = (find_file(variable, script, manifest) for variable in _FIXED_PATHS)
+    if answered:  # its core need not use either file
+        tools_file, config_file = (file if file and file.is_file() else None for file in (tools_file, config_file))
+    where = Location(tools_file or script)
+    if answered:
+        hooks = Hooks()
+        try:
+            tool_list = _validate(_ToolList, *answered)
+        except ParseError as error:
+            raise ScriptError(Diagnostic(where, f"the main loop's tool list is wrong: {error}", error.fix)) from None
+    elif tools_file:
+        hooks = Hooks.asked_for(sources, manifest).among(manifest.functions, ())
+        tool_list = _read(_ToolList, tools_file, legacy.TOOLS_VARIABLE)
+    else:
+        fix = f"Source the server's mcpserver_core.sh, or set {legacy.TOOLS_VARIABLE}."
+        raise ScriptError(Diagnostic(where, f"the script calls {legacy.MAIN_LOOP} but has no tool list", fix))
     config = _read(_Config, config_file, legacy.CONFIG_VARIABLE) if config_file else _Config()
     tools: dict[str, ToolSpec] = {}
     left_out: list[Diagnostic] = []
-    for number, listed in enumerate(_read(_ToolList, tools_file, legacy.TOOLS_VARIABLE).tools, 1):
+    for number, listed in enumerate(tool_list.tools, 1):
         try:
-            entry = _entry(listed, sources, manifest, prefix)
-            entry = entry._replace(wrapper=_defined(core.hooks, entry.function, manifest).wrapper())
+            entry = _entry(listed, sources, manifest, prefix)._replace(wrapper=hooks.wrapper())
             if tools.setdefault(entry.name, entry) is not entry:
                 raise ParseError("an earlier entry has the same name", "Remove or rename one.")
         except ParseError as parse_error:
             name = text.quoted(listed["name"]) if isinstance(listed, dict) and "name" in listed else f"number {number}"
-            left_out.append(
-                Diagnostic(Location(tools_file), f"tool {name} is not served: {parse_error.cause}", parse_error.fix)
-            )
+            left_out.append(Diagnostic(where, f"tool {name} is not served: {parse_error.cause}", parse_error.fix))
     if left_out and not tools:
-        raise ScriptError(*left_out, Diagnostic(Location(tools_file), "no tool can be served", "Mend at least one."))
+        raise ScriptError(*left_out, Diagnostic(where, "no tool can be served", "Mend at least one."))
     code = (line for source in sources.values() for _, line in source.code)
-    merges = any(map(_CALL_THAT_MERGES_STDERR.search, code)) if core.merges_stderr is None else core.merges_stderr
-    empty = Diagnostic(
-        Location(tools_file), "the tool list is empty", "List a tool, unless the server is meant to be off."
-    )
+    merges = any(map(_CALL_THAT_MERGES_STDERR.search, code))
+    empty = Diagnostic(where, "the tool list is empty", "List a tool, unless the server is meant to be off.")
     return ScriptSpec(
         Header(config.serverInfo.name or script.stem, config.serverInfo.version, config.instructions or None),
         tools,
@@ -100,31 +112,8 @@ def read_spec(sources: Mapping[Path, SourceFile], manifest: Manifest, prefix: st
     )
 
 
-def tool_list(script: Path, manifest: Manifest) -> Path:
-    if not (tools_file := _find(legacy.TOOLS_VARIABLE, script, manifest)):
-        fix = f"Source the server's mcpserver_core.sh, or set {legacy.TOOLS_VARIABLE}."
-        raise ScriptError(
-            Diagnostic(Location(script), f"the script calls {legacy.MAIN_LOOP} but has no tool list", fix)
-        )
-    return tools_file
-
-
-def read_core(sources: Mapping[Path, SourceFile], manifest: Manifest) -> gates.Core:
-    tools_file = tool_list(next(iter(sources)), manifest)
-    try:
-        listed = _read(_ToolList, tools_file, legacy.TOOLS_VARIABLE).tools
-    except ScriptError:
-        listed = []
-    names = [str(each.get("name")) for each in listed if isinstance(each, dict)]
-    return gates.read(sources, manifest, tools_file, [name for name in names if f"tool_{name}" in manifest.functions])
-
-
-def _defined(hooks: Hooks, function: str, manifest: Manifest) -> Hooks:
-    before = tuple(hook for hook in hooks.before if hook.function in manifest.functions)
-    return Hooks(before, hooks.on_cancel and f"{function}_cancel" in manifest.functions)
-
-
-def _find(variable: str, script: Path, manifest: Manifest) -> Path | None:
+def find_file(variable: str, script: Path, manifest: Manifest) -> Path | None:
+    """Return the tool list or the config, by the variable that names it."""
     here = Path(manifest.variables.get("PWD", script.parent))
     if named := manifest.variables.get(variable):
         return (here / named).resolve()
