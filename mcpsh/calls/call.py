@@ -156,7 +156,12 @@ def run_request(ctx: CallContext, tool: Tool, args: Arguments) -> RunRequest:
     for key, value in ctx.trace_context.items():
         if key.upper() not in variables:
             exports[key.upper()] = value
-    return RunRequest(ctx.id, tool.setup, spec.wrapper or args.as_json, variables, exports, tool.timeout(ctx.is_job))
+    try:
+        changes_folder = tool.script.cwd_was_replaced()
+    except OSError:
+        raise Failed(failures.not_configured(tool.name, [f"the working directory {tool.script.cwd}"])) from None
+    argument = spec.wrapper or args.as_json
+    return RunRequest(ctx.id, tool.setup, argument, variables, exports, tool.timeout(ctx.is_job), changes_folder)
 
 
 def execute(request: RunRequest, args: Arguments, run: RunResult) -> Awaitable[None]:

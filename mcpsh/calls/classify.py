@@ -5,6 +5,7 @@ from typing import Any
 
 from mcpsh.base import jsontext
 from mcpsh.base.waiting import in_thread
+from mcpsh.calls import diagnosis
 from mcpsh.calls.elicitation import NeedsInput
 from mcpsh.calls.failures import SERVER_FAULT, Failure, Success, internal_error, too_large
 from mcpsh.calls.result import RunResult
@@ -96,14 +97,18 @@ def _with_structure(run: RunResult, success: Success, schema: Schema) -> Success
 
 def _failure(run: RunResult) -> Failure:
     """Return the failure of a function that exited with a status other than 0."""
-    name = run.tool.name
-    if run.status in _CRASHES or run.bash_errors:
-        detail = run.bash_errors[-1] if run.bash_errors else f"crashed with status {run.status}"
-        return internal_error(name, detail, run.stdout)
+    name, explanation = run.tool.name, diagnosis.explain_status(run)
+    detail = run.bash_errors[-1] if run.bash_errors else _SIGPIPE if run.status == 141 else None
+    if run.errexit and run.errexit[0] == run.status:
+        detail = "; ".join(filter(None, (run.errexit[1], detail)))
+    # A file that the arguments name is the request's fault. Any other error of bash's is the script's.
+    run.explanation = [explanation] if explanation else [] if run.status in _CRASHES else diagnosis.wrong_files(run)
+    if (run.status in _CRASHES or run.bash_errors) and not run.explanation:
+        return internal_error(name, detail or f"crashed with status {run.status}", run.stdout)
     stderr = readable_stderr(run)[-_STDERR_TAIL:] if run.tool.limits.stderr == "tail" else ""
-    said = tuple(filter(None, (run.stdout, stderr, GAVE_UP if run.gave_up_output else "")))
+    said = tuple(filter(None, (run.stdout, stderr, GAVE_UP if run.gave_up_output else "", *run.explanation)))
     messages = said or (f"{name} exited with status {run.status} and no output.",)
-    return Failure("tool_error", messages, _SIGPIPE if run.status == 141 else None, is_plain=True)
+    return Failure("tool_error", messages, detail, is_plain=True)
 
 
 def _blamed_on_sandbox(run: RunResult, failure: Failure) -> Failure:

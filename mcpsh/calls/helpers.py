@@ -5,16 +5,17 @@ A new helper is a row in `HELPERS`, its handler, and its name in shell/helpers.b
 
 import re
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import Diagnostic, Location, ParseError
 from mcpsh.base.jsontext import Json
-from mcpsh.calls import rows
+from mcpsh.calls import feeds, rows
 from mcpsh.calls.context import Services
 from mcpsh.calls.elicitation import Question
 from mcpsh.calls.failures import KIND_OF_CLASS, Failure
+from mcpsh.calls.feeds import Feed
 from mcpsh.calls.output import Capture
 from mcpsh.calls.result import FieldPath, RunResult
 from mcpsh.calls.rows import number_in
@@ -23,12 +24,14 @@ from mcpsh.loading.script import LoadedScript
 from mcpsh.schema import params
 from mcpsh.schema.fields import field_path
 from mcpsh.script.specs import LISTS
+from mcpsh.shell import RUNTIME
 from mcpsh.shell.request import HelperMessage
 from mcpsh.wire import content
 from mcpsh.wire.protocol import LOG_LEVELS
 
 _URI = r"[A-Za-z][A-Za-z0-9+.-]*:.+"
 _MAX_NOTICE_LENGTH = 2**17  # even escaped, this fits the largest event that clients take
+_MAX_FEEDS = 1000
 _EPOCH_SECONDS = 1e9  # nobody waits 30 years: a number above this is a time, as in X-RateLimit-Reset
 _PARSED_TYPES = ("integer", "number", "boolean", "object")  # no empty word or JSON array is one of these
 
@@ -63,7 +66,11 @@ class HelperCall:
 
 def handle_helper(run: RunResult, message: HelperMessage) -> None:
     """Apply a helper's message to its run. The first wrong use is kept as the author's fault."""
-    if message.is_too_large and message.helper == "mcp_rows":
+    if message.helper == "__mcpsh_after_pipeline":
+        _after_pipeline(run, message.statuses)
+    elif message.helper == "__mcpsh_on_error":
+        _on_error(run, message)
+    elif message.is_too_large and message.helper == "mcp_rows":
         run.has_too_many_rows = True  # this is the doing of the request, not of the author
     else:
         misuse = _apply(message, run.tool.script, run.ctx.server, run)
@@ -72,7 +79,7 @@ def handle_helper(run: RunResult, message: HelperMessage) -> None:
 
 def handle_top_level_helper(server: Services, script: LoadedScript, message: HelperMessage) -> None:
     """Apply a helper's message that came from outside any call."""
-    if misuse := _apply(message, script, server, None):
+    if not message.helper.startswith("__mcpsh_") and (misuse := _apply(message, script, server, None)):
         server.log.warn_of(misuse)
 
 
@@ -85,6 +92,8 @@ def _apply(message: HelperMessage, script: LoadedScript, server: Services, run: 
             raise ParseError("it was called outside a call", "Call it from a served function, before that returns.")
         if helper.works_anywhere or (run and not (run.failure or run.questions)):
             helper.handler(HelperCall(message, where, server, run))
+            if run and helper.adds_to_result:
+                _note_feed(run, message, where)
     except _UsageError as error:
         return Diagnostic(
             where, f"{message.helper}: {error}", f"Write {message.helper} {HELPERS[message.helper].usage}."
@@ -92,6 +101,38 @@ def _apply(message: HelperMessage, script: LoadedScript, server: Services, run: 
     except ParseError as error:
         return Diagnostic(where, f"{message.helper}: {error.cause}", error.fix)
     return None
+
+
+def _note_feed(run: RunResult, message: HelperMessage, where: Location) -> None:
+    """Keep what will tell whether a helper's value came from a command that failed."""
+    reads_a_stream = message.helper in ("mcp_rows", "mcp_attach")
+    if len(run.feeds) >= _MAX_FEEDS or not (reads_a_stream or any(message.statuses[:1])):
+        return
+    words = [message.helper, *map(text.readable, message.arguments[:1])]
+    statement = feeds.statement_at(run.tool.script.sources.get(where.file), where.line, words)
+    is_empty = not (message.attachment if reads_a_stream else b"".join(message.arguments[1:])).strip()
+    statuses = feeds.substitution_status(message.statuses, statement, message.helper)
+    if statuses or reads_a_stream:
+        run.feeds.append(Feed(statuses or None, statement, is_empty, run.last_stderr()))
+
+
+def _after_pipeline(run: RunResult, statuses: Sequence[int]) -> None:
+    """Complete the latest feed with how its pipeline ended."""
+    status, *of_each = statuses or [0]
+    if len(of_each) > 1 and run.feeds and run.feeds[-1].statuses is None:
+        feed = run.feeds.pop()
+        is_handled = status and feeds.is_handled(feed.statement)  # only under pipefail does the script see a failure
+        if any(of_each) and not is_handled:
+            run.feeds.append(feed._replace(statuses=of_each[:-1], stderr=run.last_stderr()))
+
+
+def _on_error(run: RunResult, message: HelperMessage) -> None:
+    """Note the command at which `set -e` is ending a shell."""
+    where = Location(run.tool.script.shell.locate(message.file), message.line)
+    if message.statuses and where.file.parent != RUNTIME:
+        command = text.shorten(run.ctx.server.redactor.mask(text.readable(b"".join(message.arguments))), 200)
+        status = message.statuses[0]
+        run.errexit = status, f"{where}: `{command}` failed with status {status}, under `set -e`"
 
 
 def _fail(call: HelperCall) -> None:
@@ -225,17 +266,18 @@ class Helper(NamedTuple):
     handler: Callable[[HelperCall], None]
     usage: str
     works_anywhere: bool = False  # outside a call too, and after the call has been stopped
+    adds_to_result: bool = False
 
 
 HELPERS = {
     "mcp_fail": Helper(_fail, "CODE MESSAGE [--hint TEXT] [--retry-after SECONDS] [--class CLASS] [--data KEY=VALUE]…"),
     "mcp_log": Helper(_log, "LEVEL MESSAGE", works_anywhere=True),
     "mcp_progress": Helper(_progress, "DONE [TOTAL] [MESSAGE]"),
-    "mcp_set": Helper(_set, "NAME VALUE…"),
-    "mcp_rows": Helper(_rows, "NAME [--csv|--json] [--header]"),
-    "mcp_attach": Helper(_attach, "FILE [--mime TYPE] [--uri URI]"),
-    "mcp_link": Helper(_link, "URI [NAME]"),
-    "mcp_message": Helper(_message, "user|assistant TEXT"),
+    "mcp_set": Helper(_set, "NAME VALUE…", adds_to_result=True),
+    "mcp_rows": Helper(_rows, "NAME [--csv|--json] [--header]", adds_to_result=True),
+    "mcp_attach": Helper(_attach, "FILE [--mime TYPE] [--uri URI]", adds_to_result=True),
+    "mcp_link": Helper(_link, "URI [NAME]", adds_to_result=True),
+    "mcp_message": Helper(_message, "user|assistant TEXT", adds_to_result=True),
     "mcp_notify": Helper(_notify, "tools|prompts|resources|URI", works_anywhere=True),
     "mcp_ask": Helper(_ask, "NAME MESSAGE [TYPE [KEY=VALUE…]]"),
     "mcp_request": Helper(_request, "NAME METHOD PARAMS [NAME METHOD PARAMS]…"),

@@ -15,6 +15,13 @@ _FARTHEST_MOVE = 1000
 _MOVE = r"[\r\x08]|\x1b(?:\[([0-9]{0,9})([A-GJKsu])|([78]))"
 _COLOUR = r"\x1b\[[0-9;]*m"
 _UNFINISHED_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b\n]*\x1b?|[ -/]*)\Z"
+_BAR = r"\[[#=>. -]{4,}\]|[\u2501\u2588-\u2593]{2}|#{8}"
+_SEPARATES_CELLS = r"\t|\S;\S|\S,(?!\d{3}\b)\S"
+_AMOUNT_OR_SIGN = r"[\W_]+|\d+(?: ?(?:[kKMGT]i?B?|[Bsmh]|it)\b)?"
+# A percentage, 3/10, 3 of 10, a rate, a clock, dots or a spinner.
+_SHOWS_PROGRESS = (
+    r"\d ?%|(?<![\d/])\d+(?:/| of )\d+(?![\d/])|/s\b|--:--|ETA|ing\b.*\d|\.\.|…|(?<!\S)[|/\\-](?!\S)|[\u2800-\u28ff]"
+)
 _MAX_ESCAPE_LENGTH = 4096
 _LAST_LINES = 20  # of a chunk: more would not get past the rate limit on progress
 _MAX_MESSAGE_LENGTH = 200
@@ -77,7 +84,8 @@ class Capture:
 class Screen:
     """Turns a stream into what a terminal would have shown: a line that was redrawn appears once, as it ended.
 
-    Only the last lines can be redrawn, and each is passed on once it can no longer change. Nothing wraps or scrolls
+    A carriage return may also just end a line. So text after one replaces the line only if both look like frames of a
+    progress display, and is otherwise a line of its own. Only the last lines can be redrawn, and each is passed on once it can no longer change. Nothing wraps or scrolls
     away, and clearing the whole screen clears nothing.
     """
 
@@ -88,6 +96,9 @@ class Screen:
         self._row = self._column = 0
         self._saved = (0, 0)
         self._held = ""
+        self._overwritten = ""  # the frame that the one being written began on top of, until we know its fate
+        self._is_animated = False  # whether this row has been redrawn before
+        self._is_drawing = False  # whether the cursor has ever gone up, after which all overwriting is meant
 
     def feed(self, chunk: str) -> None:
         chunk, self._held = self._held + chunk, ""
@@ -106,21 +117,34 @@ class Screen:
 
     def close(self) -> None:
         self._write(self._held)
+        self._end_frame()
         self._flush()
 
     def _write(self, piece: str) -> None:
         piece, rows, start = text.plain(piece), self._rows, 0
-        while start < len(piece) and (self._row < len(rows) - 1 or self._column != len(rows[-1])):
+        while start < len(piece) and (self._row < len(rows) - 1 or self._column != len(rows[-1]) or self._overwritten):
             end = piece.find("\n", start)
             self._overwrite(piece[start:] if end < 0 else piece[start:end])
             if end < 0:
-                return
+                break
+            self._end_frame()
             start, self._row, self._column = end + 1, self._row + 1, 0
             rows += [""] * (self._row == len(rows))
-        if start < len(piece):  # at the end, where nearly all output is written
-            rows[-1:] = (rows[-1] + piece[start:]).rsplit("\n", self._open_rows)
+        else:  # at the end, where nearly all output is written
+            self._append(piece[start:])
+        self._is_animated &= "\n" not in piece
+        self._pass_on_settled()
+
+    def _append(self, piece: str) -> None:
+        rows = self._rows
+        if piece:
+            rows[-1:] = (rows[-1] + piece).rsplit("\n", self._open_rows)
             self._row, self._column = len(rows) - 1, len(rows[-1])
+
+    def _pass_on_settled(self) -> None:
+        rows = self._rows
         if self._column > _MAX_ROW_LENGTH:
+            self._end_frame()
             self._flush()
         elif (settled := len(rows) - self._open_rows) > 0:
             self._pass_on("\n".join([*rows[:settled], ""]))
@@ -129,12 +153,29 @@ class Screen:
 
     def _overwrite(self, words: str) -> None:
         if words:
+            if not self._column:  # a new frame, of which no part of the old one is a part
+                self._overwritten = "" if self._is_drawing else self._rows[self._row]
+                self._rows[self._row] = ""
             row, end = self._rows[self._row], self._column + len(words)
             # Spaces at the end were only there to wipe out the frame before.
             self._rows[self._row] = (row[: self._column].ljust(self._column) + words + row[end:]).rstrip(" ")
             self._column = end
 
+    def _end_frame(self) -> None:
+        """Put back the line that the last frame overwrote, unless that frame has only redrawn it."""
+        old, new, self._overwritten = self._overwritten, self._rows[self._row], ""
+        if old.strip() and new:
+            was_animated, self._is_animated = self._is_animated, _is_redrawn(old, new)
+            if not (was_animated or self._is_animated):
+                self._rows.insert(self._row, old)
+                self._row += 1
+
     def _move(self, kind: str, number: int) -> None:
+        if kind == "\r":
+            self._end_frame()
+        else:  # a program that erases or moves about means to overwrite
+            self._overwritten = ""
+        self._is_drawing |= kind in "AFu8"
         rows, steps = self._rows, min(number or 1, _FARTHEST_MOVE)
         if kind in "AF":
             self._row = max(0, self._row - steps)
@@ -162,6 +203,15 @@ class Screen:
         self._rows[:] = [""]
         self._row = self._column = 0
         self._saved = (-1, 0)
+
+
+def _is_redrawn(old: str, new: str) -> bool:
+    """Return whether two lines are frames of one progress display: the same words, with other amounts."""
+    if all(re.search(_BAR, frame) for frame in (old, new)):
+        return True
+    if re.search(_SEPARATES_CELLS, old) or len({re.sub(_AMOUNT_OR_SIGN, "", frame) for frame in (old, new)}) > 1:
+        return False
+    return bool(re.search(_SHOWS_PROGRESS, old))
 
 
 class TerminalStream:

@@ -6,11 +6,13 @@ or cut a long one, so a model gets one text that says all, within a budget.
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
+from mcpsh.calls import diagnosis
 from mcpsh.calls.classify import GAVE_UP, readable_stderr
 from mcpsh.calls.context import CallContext
 from mcpsh.calls.failures import META_KEY, Failure, Success, too_large
 from mcpsh.calls.paging import Budget, Transcript
 from mcpsh.calls.result import RunResult
+from mcpsh.shell.request import OutputEnd
 from mcpsh.wire import content, jsonrpc
 from mcpsh.wire.protocol import Revision
 
@@ -18,6 +20,7 @@ _CUT_SHORT = ("timeout", "retryable_transient_error")
 _STDERR_BUDGET = Budget(2600, 200)  # what a cut stdout leaves of the budget
 _LEAST_TEXT_BYTES = 3_000  # what a structured result must leave for the text beside it
 _MAX_FAILURE_BLOCK_LENGTH = 4_000
+_ASIDE_LINES, _ASIDE_LENGTH = 10, 1000  # of stderr, beside a success
 _OUTPUT_KEY = "mcpsh/output"
 _NO_ROOM_FOR_A_COPY = "The result is in structuredContent. It is too large to send as text as well."
 
@@ -95,10 +98,19 @@ def _success_for_model(run: RunResult, budget: Budget, success: Success) -> Succ
         room = max(budget, Budget()).size - (_LEAST_TEXT_BYTES if success.text or success.items else 0)
         if _size(value) > room:
             return too_large(name, room)
-    if success.text or success.structured or success.items:
-        return success._replace(paged=run.paged)
-    said = "" if run.tool.limits.stderr == "hide" else readable_stderr(run)
-    return success._replace(text=said if said.strip() else f"{name} succeeded with no output.", paged=run.paged)
+    has_result, asides = bool(success.text or success.structured or success.items), []
+    is_hidden = run.tool.limits.stderr == "hide"
+    stderr = "" if is_hidden else readable_stderr(run)
+    if not (has_result or run.bash_errors) and stderr.strip():
+        success = success._replace(text=stderr)
+    elif not (is_hidden or run.tool.script.spec.is_legacy):  # legacy tools do not expect stderr to be shown
+        lines = [*stderr.strip().splitlines()[-_ASIDE_LINES:], *diagnosis.readable_bash_errors(run)[-_ASIDE_LINES:]]
+        if said := "\n".join(lines)[-_ASIDE_LENGTH:]:
+            asides.append(f"[{name} exited with status {run.status}, and its stderr ended with:]\n{said}")
+    if run.output_end is OutputEnd.STILL_OPEN:
+        asides.append(f"[Something that {name} started is still running. Its further output is not shown.]")
+    words = "\n".join(filter(None, (success.text, *asides)))
+    return success._replace(text=words or ("" if has_result else f"{name} succeeded with no output."), paged=run.paged)
 
 
 def _failure_for_model(run: RunResult, budget: Budget, failure: Failure) -> Failure:
@@ -114,7 +126,7 @@ def _failure_for_model(run: RunResult, budget: Budget, failure: Failure) -> Fail
     tail = stderr.text(end_matters=True)
     if failure.is_plain:
         closing = f"{name} failed with exit status {run.status}."
-        parts = [run.stdout, tail, GAVE_UP if run.gave_up_output else "", closing]
+        parts = [run.stdout, tail, GAVE_UP if run.gave_up_output else "", closing, *run.explanation]
     elif run.failure and not run.misuse:  # it is in its author's words, which need not sound like a failure
         return failure._replace(messages=[f"{parts[0]}\n{name} failed: {failure.code}."])
     elif tail:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from mcpsh.base import jsontext
 from mcpsh.base.errors import Diagnostic, ParseError
@@ -12,16 +12,18 @@ from mcpsh.base.waiting import in_thread
 from mcpsh.calls.context import CallContext
 from mcpsh.calls.elicitation import Question
 from mcpsh.calls.failures import Failure
+from mcpsh.calls.feeds import Feed
 from mcpsh.calls.output import Capture, LinesAsProgress, TerminalStream
 from mcpsh.calls.paging import Budget, Transcript
 from mcpsh.calls.rows import TooManyRows, WrongRows
 from mcpsh.config.settings import Limits
 from mcpsh.loading.script import Tool
 from mcpsh.schema.fields import put_field
-from mcpsh.shell.request import Ending
+from mcpsh.shell.request import Ending, OutputEnd
 
 FieldPath = tuple[str, ...]
 _STDERR_BYTES = 65536
+_LAST_STDERR_BYTES = 2000
 
 
 class RunResult:
@@ -30,18 +32,21 @@ class RunResult:
     # The shell sets these.
     ending = Ending.EXITED
     status: int | None = None
-    gave_up_output = False  # whether a filter, such as a `tee`, may still have held some
+    output_end = OutputEnd.WHOLE
     # `finish` sets these.
     stdout = ""  # less bash's errors
     stderr = ""
     stdout_is_cut = False
     stdout_base64: str | None = None  # only where the MIME type is not text
     paged: Json | None = None  # the `id` and `bytes` of stdout, if it was spooled
+    explanation: Sequence[str] = ()  # of a failure, from `classify`
     # Helpers set these.
     misuse: Diagnostic | None = None  # the first wrong use of a helper
     failure: Failure | None = None  # from mcp_fail
     output_fault: str | None = None  # why some rows could not be read
     has_too_many_rows = False
+    errexit: tuple[int, str] | None = None  # the status at which `set -e` last ended a shell, and where that was
+    _last_stderr = b""
 
     def __init__(self, ctx: CallContext, tool: Tool) -> None:
         self.ctx = ctx
@@ -51,13 +56,14 @@ class RunResult:
         self.questions: list[Question] = []
         self.items: list[Json] = []  # each has a `role` and a `content` block, and an attachment's `uri`
         self.fields: Json = {}
+        self.feeds: list[Feed] = []  # the helpers' values that may have come from a failed command
         self._field_sizes: dict[FieldPath, int] = {}
         self._unread_rows: dict[FieldPath, list[Callable[[], Iterable[object]]]] = {}
         self._kept_bytes = 0
         redactor = ctx.server.redactor
         # A prompt or a resource is the user's choice, and goes to the model whole.
         self.budget = Budget.of(tool.stated_max_output) if ctx.is_model and tool.spec.kind == "tool" else None
-        self._output = _PagedOutput(self, self.budget) if self.budget else _RawOutput(tool, redactor)
+        self._output = _PagedOutput(self, self.budget) if self.budget else _RawOutput(tool, redactor, ctx.is_job)
         self._followers: list[LinesAsProgress | TerminalStream] = []
         if tool.spec.reports_lines:
             self._followers.append(LinesAsProgress(redactor, ctx.progress, self._without_bash_errors))
@@ -66,14 +72,25 @@ class RunResult:
 
     def on_stdout(self, chunk: bytes) -> None:
         self._output.stdout.feed(chunk)
+        if self.tool.limits.stderr == "merge":
+            self._last_stderr = (self._last_stderr + chunk)[-_LAST_STDERR_BYTES:]
         for follower in self._followers:
             follower.feed(chunk)
 
     def on_stderr(self, chunk: bytes) -> None:
         self._output.stderr.feed(chunk)
+        self._last_stderr = (self._last_stderr + chunk)[-_LAST_STDERR_BYTES:]
 
-    def on_exit(self, ending: Ending, status: int | None, gave_up_output: bool) -> None:
-        self.ending, self.status, self.gave_up_output = ending, status, gave_up_output
+    def on_exit(self, ending: Ending, status: int | None, output: OutputEnd) -> None:
+        self.ending, self.status, self.output_end = ending, status, output
+
+    @property
+    def gave_up_output(self) -> bool:
+        return self.output_end is OutputEnd.GIVEN_UP
+
+    def last_stderr(self) -> str:
+        """Return the end of what has been written to stderr so far."""
+        return self._last_stderr.decode(errors="replace")
 
     async def finish(self) -> None:
         """Turn what was collected into text and rows, once the run has ended."""
@@ -81,6 +98,8 @@ class RunResult:
             follower.close()
         if self._unread_rows and not self.has_too_many_rows:
             await in_thread(self.read_rows)
+        if self.feeds and self.status in (ok := self.tool.spec.ok_statuses):  # their failure is the call's
+            self.status = next(filter(None, (feed.failed_status(ok) for feed in self.feeds)), self.status)
         self._output.finish(self)
         if self.status != 0 or self.tool.limits.stderr == "merge":
             self.stdout = self.take_bash_errors(self.stdout).rstrip("\n")
@@ -160,8 +179,8 @@ class RunResult:
 class _RawOutput:
     """Keeps the output as it came, up to the tool's limit. This is what a program gets."""
 
-    def __init__(self, tool: Tool, redactor: Redactor) -> None:
-        self.stdout = Capture(tool.limits.max_output, redactor)
+    def __init__(self, tool: Tool, redactor: Redactor, is_job: bool) -> None:
+        self.stdout = Capture(tool.max_text(is_job), redactor)
         self.stderr = Capture(_STDERR_BYTES, redactor)
 
     def finish(self, run: RunResult) -> None:

@@ -9,7 +9,7 @@ from mcpsh.calls.failures import SERVER_FAULT, Failure, too_large
 from mcpsh.calls.helpers import handle_helper
 from mcpsh.calls.result import RunResult
 from mcpsh.loading.main_loop import Exchange, MainLoop, error_text
-from mcpsh.shell.request import Ending, RunRequest
+from mcpsh.shell.request import Ending, OutputEnd, RunRequest
 
 # The fields that a content block must have, by its type.
 _BLOCK_FIELDS = {"image": {"data", "mimeType"}, "audio": {"data", "mimeType"}, "resource_link": {"uri", "name"}}
@@ -22,7 +22,7 @@ async def run_through_loop(loop: MainLoop, request: RunRequest, arguments: Json,
     stderr = tool.script.config.settings.stderr
     await loop.ask(request, "tools/call", params, exchange, partial(handle_helper, run), tool.spec.function, stderr)
     if not exchange.answer:
-        run.on_exit(exchange.ending, exchange.status, False)
+        run.on_exit(exchange.ending, exchange.status, OutputEnd.WHOLE)
         if exchange.ending is Ending.EXITED and not run.failure:
             run.failure = _no_answer(run, exchange)
         return
@@ -37,7 +37,7 @@ async def run_through_loop(loop: MainLoop, request: RunRequest, arguments: Json,
     run.on_stdout(raw if is_the_same else said.encode(errors="replace"))
     for block in blocks:
         run.add_item("user", run.ctx.server.redactor.mask_json(block), 0)
-    run.on_exit(Ending.EXITED, status, False)
+    run.on_exit(Ending.EXITED, status, OutputEnd.WHOLE)
 
 
 def _read(answer: Json) -> tuple[bool, str, list[Json]]:

@@ -81,7 +81,7 @@ def call_command(
     TOOL may also be a prompt's name or a resource's URI. Values are typed by the schema; repeat NAME=VALUE
     for an array. Exits with 0, with 1 if the call failed, or with 2 if the command line or the script is wrong.
     """
-    server, settings = McpServer(config._replace(trace=trace)), config.settings
+    server, settings = McpServer(config._replace(trace=trace, shows_all_output=True)), config.settings
     ended: list[CallRecord] = []
     server.observers.append(lambda event: ended.append(event) if isinstance(event, CallRecord) else None)
     if settings.log_file or not settings.log_level:  # otherwise the log itself is on the screen
@@ -113,7 +113,7 @@ def call_command(
         # On one screen, stderr that the model's text has just shown would come twice.
         is_on_screen = not prints_json and os.path.sameopenfile(1, 2)
         shown = [block.get("text") for block in result.get("content", ())] if is_on_screen else []
-        _summarise(ended[-1], failed, trace, shown)
+        _summarise(ended[-1], failed, shown)
     sys.exit(int(failed))
 
 
@@ -171,8 +171,8 @@ def _arguments(schema: Json, pairs: tuple[str, ...], as_json: str | None) -> Jso
     return arguments
 
 
-def _summarise(call: CallRecord, failed: bool, trace: bool, shown: list[str]) -> None:
-    if (failed or trace or call.detail) and call.stderr and call.stderr not in shown:
+def _summarise(call: CallRecord, failed: bool, shown: list[str]) -> None:
+    if call.stderr and call.stderr not in shown:
         terminal.remark("--- stderr", "yellow")
         terminal.remark(call.stderr)
     if failed:

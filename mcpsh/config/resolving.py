@@ -45,6 +45,7 @@ class Config(NamedTuple):
     secrets: Mapping[str, str] = {}  # the values of the SECRETS that are set
     warnings: Sequence[str] = ()
     trace: bool = False  # whether bash shows each command of a call, for `mcpsh call --trace`
+    shows_all_output: bool = False  # whether text has no default limit, for `mcpsh call`
 
     @property
     def paths(self) -> list[Path]:

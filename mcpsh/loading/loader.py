@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -88,6 +88,7 @@ class Loader:
                     spec, loop = await self._legacy_spec(shell, sources, manifest)
                 else:
                     spec = await in_thread(self._tagged_spec, shell, sources, manifest)
+                spec = spec._replace(errors=(*spec.errors, *_replaced_variables(spec, shell, sources, manifest)))
                 if sandbox:
                     sandbox.check_settings(spec)
                 return LoadedScript(spec, shell, manifest, sources, sandbox, self._config, self, loop)
@@ -229,6 +230,18 @@ def _own_variables(shell: BashProcess, manifest: Manifest) -> set[str]:
 def _with_warnings(spec: ScriptSpec, others: list[Diagnostic]) -> ScriptSpec:
     of_schemas = [warning for tool in spec.tools.values() for warning in tool.schema_warnings()]
     return spec._replace(warnings=(*spec.warnings, *of_schemas, *others))
+
+
+def _replaced_variables(
+    spec: ScriptSpec, shell: BashProcess, sources: Mapping[Path, SourceFile], manifest: Manifest
+) -> Iterator[Diagnostic]:
+    """Yield an error for each variable of the script's own that every call would replace."""
+    declared = {env.name: env.where for env in spec.env}
+    for name in ("MCP_CALLER", "MCP_CALLER_SCOPES", "MCP_CALL_ID"):
+        if name in declared or manifest.variables.get(name) != shell.launch.environment.get(name):
+            lines = ((file, number) for file, source in sources.items() for number, line in source.code if name in line)
+            where = declared.get(name) or Location(*next(lines, (spec.files[0], 0)))
+            yield Diagnostic(where, f"mcpsh sets {name} for each call", "Give your variable another name.")
 
 
 def _replaced_helpers(manifest: Manifest) -> list[Diagnostic]:

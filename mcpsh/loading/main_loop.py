@@ -24,7 +24,7 @@ from mcpsh.shell import files, process
 from mcpsh.shell.manifest import Manifest
 from mcpsh.shell.pipes import LineSplitter
 from mcpsh.shell.process import BashProcess
-from mcpsh.shell.request import Ending, HelperMessage, RunRequest, setup_code
+from mcpsh.shell.request import Ending, HelperMessage, OutputEnd, RunRequest, setup_code
 from mcpsh.wire import jsonrpc, protocol
 
 _CODE = Path(__file__).with_suffix(".bash").read_text()
@@ -69,7 +69,7 @@ class Exchange:
             else:
                 self.is_too_large = True
 
-    def on_exit(self, ending: Ending, status: int | None, gave_up_output: bool) -> None:
+    def on_exit(self, ending: Ending, status: int | None, output: OutputEnd) -> None:
         self.on_stdout(b"\n")
         self.ending, self.status = ending, status
 

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from mcpsh.sandbox.confinement import Sandbox
 
 Number = TypeVar("Number", int, float)
+_ERREXIT = r"\bset\b.*\s(?:-[a-zA-Z]*e|errexit)"
+_MAX_WHOLE_OUTPUT = 2**30  # so that a tool that prints for ever cannot take all the memory
 
 
 class Missing(NamedTuple):
@@ -72,6 +75,10 @@ class LoadedScript:
         self.environment = shell.launch.environment  # what it inherited
         self.bash = shell.launch.bash
         self.cwd = Path(manifest.variables.get("PWD") or shell.launch.cwd)  # where calls run: it may have moved
+        self._cwd_name, self._cwd_at_load = str(self.cwd), None
+        with suppress(OSError):
+            found = os.stat(self.cwd)
+            self._cwd_at_load = found.st_dev, found.st_ino
         self.leases = 0
         self.on_unused: Callable[[], None] | None = None  # called when its last lease ends
         self._tools: dict[tuple[str, str], Tool] = {}
@@ -92,6 +99,21 @@ class LoadedScript:
         if not tool and (spec := self.spec.of_kind(kind).get(key)):
             tool = self._tools[kind, key] = Tool(spec, self)
         return tool
+
+    def cwd_was_replaced(self) -> bool:
+        """Return whether the working directory's name now leads to another folder. Raises OSError if to none."""
+        found = os.stat(self._cwd_name)
+        return (found.st_dev, found.st_ino) != self._cwd_at_load
+
+    def mentions(self, pattern: str) -> bool:
+        """Return whether any of its code matches a pattern."""
+        return any(re.search(pattern, "\n".join(line for _, line in each.code)) for each in self.sources.values())
+
+    @cached_property
+    def traits(self) -> set[str]:
+        """What `setup_code` has to know. A script that has an ERR trap of its own keeps it."""
+        uses_errexit = not self.spec.is_legacy and self.mentions(_ERREXIT) and not self.mentions(r"\btrap\b.*\bERR\b")
+        return {*self.manifest.traits, *["errexit"] * uses_errexit}
 
     @cached_property
     def bash_error(self) -> re.Pattern[str]:
@@ -168,13 +190,18 @@ class Tool:
         held = {env.name for env in spec.env if script.manifest.variables.get(env.name) == self.settings[env.name]}
         self.exports = {env.name: self.settings[env.name] for env in spec.env if env.name not in held}
         function, merges = "eval" if spec.wrapper else spec.function, self.limits.stderr == "merge"
-        self.setup = setup_code(function, held, script.manifest.traits, merges, script.config.trace)
+        self.setup = setup_code(function, held, script.traits, merges, script.config.trace)
         self.owner_scopes = " ".join(script.spec.scopes)
         self.prints_text = is_textual(spec.mime_type or "text/plain")
         self._missing = script.missing_for(spec)
 
     def timeout(self, as_job: bool) -> float:
         return self._job_timeout if as_job else self.limits.timeout
+
+    def max_text(self, as_job: bool) -> int:
+        """Return how many bytes of its stdout a program gets."""
+        is_whole = self.script.config.shows_all_output and not (self.stated_max_output or as_job)
+        return _MAX_WHOLE_OUTPUT if is_whole else self.limits.max_output
 
     def completer(self, name: str) -> "Tool":
         """Return the `@complete` function of a parameter. It takes the same ones, all optional, and that as text."""

@@ -21,6 +21,7 @@ NO_TOOLS = "the script defines no tools"
 NO_TOOLS_FIX = "Define a function whose name starts with tool_, such as: tool_hello() { echo hello; }"
 # A call sets these. The values that the server inherited would pass for a request's.
 REQUEST_VARIABLES = {"MCP_CALLER", "MCP_CALLER_SCOPES", "TRACEPARENT", "TRACESTATE"}
+_INTERACTIVE = ("VISUAL", "_EDITOR", "_PAGER", "MANPAGER")  # these would outrank EDITOR and PAGER
 _MAY_DEFINE_TOOLS = r"tool_|mcp_|MCP_|\b(?:source|eval)\b|(?:^|[;&|({!)]|\b(?:if|then|else|do|builtin|command))\s*\.\s"
 
 
@@ -55,6 +56,7 @@ def start_script(
 
         sandbox = Sandbox(sandbox_tags, source, script, config, environment, bash)
         environment = sandbox.environment
+    environment = _unattended(environment, source, script)
     launch = Launch(source.path, content, bash, config.cwd, environment, legacy.MAIN_LOOP, as_legacy, sandbox)
     return StartedScript(source, Spawned(launch), sandbox)
 
@@ -69,3 +71,16 @@ def _environment(source: SourceFile, inherited: dict[str, str], is_legacy: bool)
         for env in reader.read_header(source).env:  # wrong tags are reported after the load, all together
             environment[env.name] = environment.get(env.name) or env.default or ""
     return environment
+
+
+def _unattended(environment: dict[str, str], source: SourceFile, script: ScriptConfig) -> dict[str, str]:
+    """Return an environment in which no editor or pager starts, and Python holds back no output.
+
+    What the script declares, or the .toml file gives it, stays. So does whatever its code assigns later.
+    """
+    own = {*script.env, *(env.name for env in reader.settings_anywhere(source))}
+    ours = {"EDITOR": "false", "PAGER": "cat", "PYTHONUNBUFFERED": "1"}
+    if not any("core.editor" in line for line in source.lines):
+        ours["GIT_EDITOR"] = "${VISUAL:-$EDITOR}"  # this outranks the user's core.editor, and git's shell expands it
+    kept = {name: value for name, value in environment.items() if name in own or not name.endswith(_INTERACTIVE)}
+    return kept | {name: value for name, value in ours.items() if name not in own}

@@ -11,7 +11,9 @@ __mcpsh_find_pid() {
   __mcpsh_pid=${BASHPID:-$(exec /bin/sh -c 'echo $PPID')}
 }
 
+# Every helper calls this first, while $? and PIPESTATUS still tell how the commands that fed it ended.
 __mcpsh_next_message() {
+  builtin printf -v __mcpsh_entry '%s ' "$?" ${PIPESTATUS[@]+"${PIPESTATUS[@]}"}
   __mcpsh_find_pid
   __mcpsh_sent=$((__mcpsh_sent + 1))
   __mcpsh_message=$__mcpsh_pid-$__mcpsh_sent
@@ -20,7 +22,7 @@ __mcpsh_next_message() {
 # Send a message to the host, as a file that one short line announces: pipes keep only short writes whole
 # when several processes write at once. The file names the helper, and the line that called it.
 __mcpsh_post() {
-  builtin printf '%s\0' "${FUNCNAME[1]}" "${BASH_SOURCE[2]-}" "${BASH_LINENO[1]}" "$@" \
+  builtin printf '%s\0' "${FUNCNAME[1]}" "${BASH_SOURCE[2]-}" "${BASH_LINENO[1]}" "$__mcpsh_entry" "$@" \
     >|"$__mcpsh_folder/message-$__mcpsh_message" || __mcpsh_message=lost
   builtin printf 'message %s %s\n' "$__mcpsh_call" "$__mcpsh_message" >&57
 }
@@ -89,10 +91,29 @@ done
 
 mcp_supports() { [[ " $__mcpsh_capabilities " == *" ${1-?} "* ]]; } 2>/dev/null
 
+# Only the shell that runs a pipeline learns how its commands ended. So mcp_rows signals the worker, whose trap runs
+# just after the pipeline. A subshell has no such trap, and ignores that signal.
 mcp_rows() {
   __mcpsh_next_message
   __mcpsh_copy_attachment || __mcpsh_message=lost
   __mcpsh_post "$@"
+  [[ -z $__mcpsh_worker || $__mcpsh_pid == "$__mcpsh_worker" ]] || builtin kill -URG "$__mcpsh_worker" || builtin :
+} 2>/dev/null
+
+__mcpsh_after_pipeline() { __mcpsh_next_message; __mcpsh_post; __mcpsh_was_signalled=yes; } 2>/dev/null
+
+# That signal would end a `wait` for a pipeline in the background too early.
+__mcpsh_wait() {
+  until __mcpsh_was_signalled=; builtin wait "$@"; do
+    __mcpsh_waited=$?
+    [[ -n $__mcpsh_was_signalled && $__mcpsh_waited -gt 128 ]] || builtin return "$__mcpsh_waited"
+  done
+}
+
+# The ERR trap of a script that uses `set -e`: COMMAND LAST_WORD. Passing "$_" last keeps its value.
+__mcpsh_on_error() {
+  __mcpsh_next_message
+  [[ ! -o errexit ]] || __mcpsh_post "$1"
 } 2>/dev/null
 
 # Those that end the call exit outside the redirection, so that an EXIT trap keeps its stderr.

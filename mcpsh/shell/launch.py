@@ -31,6 +31,7 @@ _BOOTSTRAP = (
 # These variables would change how bash starts, or hand it tools that the script never defined.
 _WITHHELD_NAMES = ("BASH_ENV", "SHELLOPTS", "BASHOPTS", "POSIXLY_CORRECT")
 _WITHHELD_PREFIXES = tuple(way + name for way in ("BASH_FUNC_", "__BASH_FUNC<") for name in ("tool_", "run_mcp_"))
+_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _OUR_DESCRIPTORS = range(55, 58)
 
 _WATCHDOG_BASH = 'trap "" INT HUP TERM; { read -r || exec "$@"; } <&0 &'
@@ -93,7 +94,6 @@ class Spawned:
         parent, _, name = source_name.rpartition("/")
         zero = source_name if launch.as_main else f"{parent}/./{name}"
         self.script_names = (zero, source_name)  # what bash calls the script
-        _stop_passing_on_ignored_signals()
         self.fork_orders = files.make_fifo_to_write(f"{self.folder}/orders", self.fork_server_line)
         with ExitStack() as theirs:
             their_lifeline, lifeline = os.pipe()
@@ -115,6 +115,7 @@ class Spawned:
             if launch.confinement:
                 self.resources.callback(launch.confinement.close)
                 command, environment = launch.confinement.wrap(command, environment, self.folder)
+            is_deaf = signal.SIG_IGN in map(signal.getsignal, _KEYBOARD_SIGNALS)
             self.process = subprocess.Popen(
                 command,
                 stdin=their_lifeline,
@@ -124,6 +125,7 @@ class Spawned:
                 cwd=start_in,
                 env=environment,
                 start_new_session=True,
+                preexec_fn=_restore_keyboard_signals if is_deaf else None,  # it makes the start slower
             )
         try:
             self.watchdog = Watchdog(launch.bash, self.process.pid, self.folder)
@@ -216,9 +218,7 @@ def _stage(launch: Launch, folder: str) -> tuple[str, Path]:
     return name, start_in
 
 
-def _stop_passing_on_ignored_signals() -> None:
-    """Catch INT and QUIT if they are ignored, as in a host started with `&`. Bash could never undo the ignoring."""
-    for number in (signal.SIGINT, signal.SIGQUIT):
-        if signal.getsignal(number) is signal.SIG_IGN:
-            with suppress(ValueError):  # not the main thread
-                signal.signal(number, lambda *_: None)
+def _restore_keyboard_signals() -> None:
+    """Stop ignoring INT and QUIT, in the child. A host that was started with `&` does, and bash could never undo it."""
+    for number in _KEYBOARD_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)

@@ -4,7 +4,7 @@ import enum
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -24,6 +24,7 @@ class RunRequest(NamedTuple):
     variables: Mapping[str, str | list[str]]  # the names must be identifiers, and no value may hold a NUL
     exports: Mapping[str, str]
     timeout: float
+    changes_folder: bool = False  # whether the working directory's name now leads to another folder
 
 
 class Ending(enum.Enum):
@@ -35,6 +36,14 @@ class Ending(enum.Enum):
     LOST = enum.auto()  # the worker's parent died, and the exit status with it
 
 
+class OutputEnd(enum.Enum):
+    """How a run's output ended."""
+
+    WHOLE = enum.auto()
+    GIVEN_UP = enum.auto()  # a filter, such as a `tee`, may still have held some
+    STILL_OPEN = enum.auto()  # a background process may write more, which is discarded
+
+
 class HelperMessage(NamedTuple):
     """One use of a helper such as `mcp_log`, as bash passed it on."""
 
@@ -42,6 +51,7 @@ class HelperMessage(NamedTuple):
     file: str  # where the helper was called, as bash names it
     line: int
     arguments: list[bytes]
+    statuses: Sequence[int] = ()  # $? and then PIPESTATUS, as they were when it was called
     attachment: bytes = b""
     fault: str | None = None  # why the message is not whole
     is_too_large: bool = False
@@ -54,8 +64,7 @@ class RunListener(Protocol):
 
     def on_stderr(self, chunk: bytes) -> None: ...
 
-    def on_exit(self, ending: Ending, status: int | None, gave_up_output: bool) -> None:
-        """Note the end. `gave_up_output` means that a filter, such as a `tee`, may still have held some output."""
+    def on_exit(self, ending: Ending, status: int | None, output: OutputEnd) -> None: ...
 
 
 def setup_code(function: str, settings: Iterable[str], traits: Collection[str], merge_stderr: bool, trace: bool) -> str:
@@ -69,6 +78,8 @@ def setup_code(function: str, settings: Iterable[str], traits: Collection[str], 
         code += " __mcpsh_options+=x" + " PS4='+ ${BASH_SOURCE[0]##*/}:$LINENO: '" * ("readonly-PS4" not in traits)
     if names := " ".join(settings):
         code += f"; builtin export {names}"
+    if "errexit" in traits:  # so that the log can say where `set -e` ended it
+        code += """; builtin set -E; builtin trap '{ __mcpsh_on_error "$BASH_COMMAND" "$_"; } 2>/dev/null' ERR"""
     if "localvar_inherit" in traits:
         code += "; builtin shopt -s localvar_inherit"
     return code + "; exec 2>&1" * merge_stderr
@@ -82,6 +93,7 @@ def encode_request(request: RunRequest, scratch: str) -> tuple[bytes, int]:
     # Unset first: assigning to a name declared with -i would evaluate the value, and an exported name would put it
     # in the environment.
     code = f"builtin unset -v {' '.join(request.variables)}; " if request.variables else ""
+    code += 'builtin cd -- "$PWD" || builtin exit 126; ' * request.changes_folder
     # Each command costs the call some time, so the values that have no escapes are assigned in one.
     assignments = f"__mcpsh_call={request.id} MCP_CALL_ID={request.id} MCP_CALL_TMPDIR=$__mcpsh_folder/{scratch}"
     values = {"__mcpsh_argument": request.argument, **request.variables}
@@ -126,8 +138,10 @@ def read_message(folder: str, name: str) -> HelperMessage:
             raise OSError("it could not be written")
         with files.take(f"{folder}/message-{name}") as file:
             size = os.fstat(file.fileno()).st_size
-            helper, place, line, *arguments = file.read(min(size, MAX_MESSAGE_BYTES)).split(b"\0")[:-1]
-        message = HelperMessage(os.fsdecode(helper), os.fsdecode(place), int(line), arguments)
+            helper, place, line, entry, *arguments = file.read(min(size, MAX_MESSAGE_BYTES)).split(b"\0")[:-1]
+        message = HelperMessage(
+            os.fsdecode(helper), os.fsdecode(place), int(line), arguments, [*map(int, entry.split())]
+        )
         if message.helper in ("mcp_attach", "mcp_rows"):
             with suppress(FileNotFoundError), files.take(f"{folder}/attachment-{name}") as file:
                 size = max(size, copied := os.fstat(file.fileno()).st_size)

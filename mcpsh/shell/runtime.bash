@@ -141,6 +141,7 @@ __mcpsh_run_slot() {
       __mcpsh_before_4_4 __mcpsh_fix_old_worker
       __mcpsh_worker=${BASHPID:-$__mcpsh_pid} __mcpsh_no_background=$!
       builtin trap 'builtin exit 143' TERM # before 4.0 a subshell skips its EXIT trap when a signal kills it
+      builtin trap '{ __mcpsh_after_pipeline "$_"; } 2>/dev/null' URG
       builtin printf 'worker %s %s\n' "$__mcpsh_slot" "$__mcpsh_worker" >&57
       # The order says how many lines of the request come before its arrays. The first is code from the host that
       # assigns the others, and holds no value.
@@ -184,6 +185,7 @@ __mcpsh_run_fork_server() {
   # shellcheck disable=SC2034
   builtin export MCP_CALL_ID MCP_CALL_TMPDIR MCP_CALLER MCP_CALLER_SCOPES
   builtin declare -F kill || builtin eval 'function kill { __mcpsh_kill "$@"; }'
+  builtin declare -F wait || builtin eval 'function wait { __mcpsh_wait "$@"; }'
   # Before 5.2, and without /proc, only the list tells every `&` from a process substitution. So `exit` writes it too.
   if [[ ! -o posix ]] && ! builtin declare -F exit; then
     builtin eval 'function exit { { __mcpsh_list_background "$?" && builtin :; } 2>/dev/null; builtin exit "$@"; }'

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from mcpsh.base.waiting import Deadline, Waiter, in_thread, uninterrupted
 from mcpsh.shell import files, pipes, process_tree
 from mcpsh.shell.process_tree import GRACE_SECONDS, ProcessTree
-from mcpsh.shell.request import Ending, HelperMessage, RunListener, RunRequest, encode_request
+from mcpsh.shell.request import Ending, HelperMessage, OutputEnd, RunListener, RunRequest, encode_request
 
 _HAND_OVER_SECONDS = 1.0
 _SMALL_REQUEST_BYTES = 65536
@@ -186,13 +186,18 @@ class Run:
     ) -> None:
         self.slot = slot
         self.scratch = scratch  # the path of the call's $MCP_CALL_TMPDIR
-        self.on_message = on_message
+        self._on_message = on_message
         self.leftovers: set[str] = set()  # the names of files that bash has made for this run, beside `scratch`
         self._id = request.id
         self._listener = listener
         self._tree = tree
         self._deadline = Deadline(request.timeout)
         self._ending = Ending.EXITED
+
+    def on_message(self, message: HelperMessage) -> None:
+        """Pass on a helper's message, after the output that came before it."""
+        self.slot.output_is_held()
+        self._on_message(message)
 
     def on_stopping(self) -> None:
         """Note that a helper such as `mcp_fail` is ending the worker from a subshell."""
@@ -207,7 +212,7 @@ class Run:
 
     async def finish(self, quick_seconds: float) -> None:
         """Wait for the function and its output. However this ends, also by cancellation, the worker is gone."""
-        slot, gave_up = self.slot, False
+        slot, output = self.slot, OutputEnd.WHOLE
         slot.stdout.start(self._listener.on_stdout, watch=False)
         slot.stderr.start(self._listener.on_stderr, watch=False)
         try:
@@ -220,7 +225,10 @@ class Run:
                 await self._wait_for_exit()
             ended_by_itself = slot.state is SlotState.FINISHED and slot.status != _KILLED
             if ended_by_itself and slot.output_is_held() and await self._is_still_held():
-                gave_up = await self._wait_for_filters()
+                if await self._wait_for_filters():
+                    output = OutputEnd.GIVEN_UP
+                elif slot.output_is_held():
+                    output = OutputEnd.STILL_OPEN
         except (asyncio.CancelledError, Exception):
             slot.stdout.watch()
             slot.stderr.watch()
@@ -229,7 +237,7 @@ class Run:
         if not ended_by_itself:
             await uninterrupted(self._end_processes())
             await self._is_still_held()
-        self._listener.on_exit(self._ending, slot.status, gave_up)
+        self._listener.on_exit(self._ending, slot.status, output)
 
     def _has_ended(self) -> bool:
         return self.slot.status is not None or self._ending is Ending.INTERRUPTED

@@ -163,7 +163,7 @@ def test_a_field_of_a_legacy_tool(write, field):
     write("{}", "assets/mcpserverconfig.json")
     tools = write(json.dumps({"tools": [{"name": "a", "description": "A", "inputSchema": SCHEMA}]}), "tools.json")
     body = f'x=$(jq -r .{field} <<<"$1"); [[ $x -lt 18 ]]'
-    script = write(f"MCP_TOOLS_LIST_FILE={tools}\ntool_a() {{ {body}; }}\nrun_mcp_server() {{ :; }}\nrun_mcp_server")
+    script = write(f"MCP_TOOLS_LIST_FILE={tools}\ntool_a() {{ {body}; }}\nrun_mcp_server")
     assert found(script) == [("evaluated-param", 2)] * (field == "name")
 
 

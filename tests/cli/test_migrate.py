@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -19,8 +20,29 @@ from tests.support.legacy_servers import (
     expected,
     install,
     skip_if_too_old,
+    upstream,
 )
 from tests.support.servers import eventually
+
+
+def migrate(*words, **options):
+    return mcpsh("migrate", "--without-core", *words, **options)
+
+
+def test_an_edited_core_needs_a_flag_and_its_functions_are_listed(write, tmp_path):
+    script = gates.install(write, core="allowed() { :; }", call='allowed "$name"', drop="tool_drop() { log x; }")
+    before, said = files_in(tmp_path), mcpsh("migrate", script, status=2).stderr
+    listed = set(re.findall(r"mcpserver_core.sh:\d+: (\w+)", said))
+    assert {"allowed", "handle_tools_call", "run_mcp_server"} <= listed and "log" not in listed
+    assert "--without-core" in said and files_in(tmp_path) == before
+
+
+def test_upstreams_core_needs_no_flag_unless_a_handler_may_be_replaced(write):
+    core = {"mcpserver_core.sh": upstream("e4fd19c")}
+    mcpsh("migrate", install(write, **core))
+    code = PATHS + SOURCE + OK + "tool_book() { :; }\nif [[ $OFF ]]; then handle_tools_call() { :; }; fi\n" + RUN
+    script = install(write, **core, **{"server.sh": code})
+    assert "server.sh:7: handle_tools_call" in mcpsh("migrate", script, "-o", script.with_name("b.sh"), status=2).stderr
 
 
 @pytest.mark.parametrize("name", SERVERS)
@@ -28,7 +50,7 @@ def test_migrated(write, tmp_path, name):
     skip_if_too_old(name)
     old, new = install(write, name), tmp_path / "elsewhere/new.sh"
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
-    assert "catalogues match" in mcpsh("migrate", old, "-o", new).stdout
+    assert "catalogues match" in migrate(old, "-o", new).stdout
     assert {file: file.read_bytes() for file in before} == before
     assert answers(old, "2026-07-28") == answers(new, "2026-07-28") == answers(new, "2025-11-25") == expected(name)
     written = new.read_text()
@@ -45,14 +67,14 @@ def test_migrated(write, tmp_path, name):
 
 def test_identity_and_the_old_limits_are_kept(write, tmp_path):
     old = install(write)
-    mcpsh("migrate", old)
+    migrate(old)
     spec, migrated = load(old).spec, load(old.with_name("server.mcpsh.sh")).spec
     assert spec.header[:3] == migrated.header[:3] == ("Old Server", "0.2", "Be brief.")
     assert (spec.defaults, migrated.header.limits) == ((900, 2**20, 1, "hide"), (900, None, 1, "hide"))
     assert (spec.ttl_ms, spec.cache_scope) == (5, "public")
-    assert "already exists" in mcpsh("migrate", old, status=2).stderr
-    assert "already exists" in mcpsh("migrate", old, "-o", old, status=2).stderr
-    assert "not a legacy server" in mcpsh("migrate", old.with_name("server.mcpsh.sh"), status=2).stderr
+    assert "already exists" in migrate(old, status=2).stderr
+    assert "already exists" in migrate(old, "-o", old, status=2).stderr
+    assert "not a legacy server" in migrate(old.with_name("server.mcpsh.sh"), status=2).stderr
 
 
 def test_schemas_become_tags_where_tags_can_say_them(write):
@@ -71,7 +93,7 @@ def test_schemas_become_tags_where_tags_can_say_them(write):
         {"name": "book", "description": "Use\n@param like so", "inputSchema": {"type": "object", "properties": nested}},
     ]
     old = install(write, **{"tools.json": json.dumps({"tools": tools})})
-    mcpsh("migrate", old)
+    migrate(old)
     new = old.with_name("server.mcpsh.sh")
     assert (
         '# @title Probe\n# @param q? string default=c enum="a b,c"\n# @param ids? integer[] max=3\n# @readonly\n# @closed-world\n'
@@ -93,7 +115,7 @@ def test_schemas_become_tags_where_tags_can_say_them(write):
 def test_a_parameter_is_bound_only_where_that_changes_nothing(write, body, is_bound):
     book = f"show() {{ echo $seats; }}\ntool_book() {{ {body}; }}\n"
     old = install(write, **{"server.sh": PATHS + SOURCE + OK + book + RUN})
-    assert ("already uses a variable called seats" in mcpsh("migrate", old).stdout) != is_bound
+    assert ("already uses a variable called seats" in migrate(old).stdout) != is_bound
     assert bool(load(old.with_name("server.mcpsh.sh")).spec.tools["book"].params) == is_bound
 
 
@@ -101,7 +123,7 @@ def test_a_mismatch_is_reported(write):
     script = install(
         write, **{"server.sh": PATHS + SOURCE + OK + "eval 'tool_book() { :; }; tool_secret() { :; }'\n" + RUN}
     )
-    said = mcpsh("migrate", script, status=1).stdout
+    said = migrate(script, status=1).stdout
     assert "only one of the two scripts serves secret" in said and "the schema of book differs" in said
     assert not list(script.parent.glob("*mcpsh*"))
 
@@ -117,8 +139,8 @@ def test_the_report(write):
 }
 handle_tools_call() { "tool_$1" "$2"; }
 """
-    said = mcpsh(
-        "migrate", install(write, **{"server.sh": PATHS + SOURCE + book + "seats=1\n" + OK + RUN + "rm -f lock\n"})
+    said = migrate(
+        install(write, **{"server.sh": PATHS + SOURCE + book + "seats=1\n" + OK + RUN + "rm -f lock\n"})
     ).stdout
     for line, words in {
         6: "`jq -r .seats`",
@@ -149,9 +171,7 @@ def files_in(folder):
         ({"drop": '[[ $OFF ]] || source "$here/more.sh"', "more": gates.DROP}, "whether this file is sourced"),
         ({"drop": '[[ $ON ]] && source "$here/more.sh"', "more": gates.DROP}, "whether this file is sourced"),
         ({"drop": 'source "$here/more.sh"', "more": f"[[ $OFF ]] && return\n{gates.DROP}"}, "skip the rest"),
-        ({"server": "if [[ $OFF ]]; then handle_tools_call() { :; }; fi"}, "replaced only under a condition"),
         ({"run": "main() { local MARK=x; run_mcp_server; }\nmain"}, "local to main"),
-        ({"call": "[[ $OFF ]] && return"}, "depends on $OFF"),
         (
             {"between": "hidden() { echo $((a) | (b)); }\ntool_secret() { :; }"},
             "server.sh:6: mcpsh cannot parse",
@@ -160,7 +180,7 @@ def files_in(folder):
 )
 def test_what_a_port_cannot_keep_is_refused(write, tmp_path, slots, said):
     script, before = gates.install(write, **slots), files_in(tmp_path)
-    assert said in mcpsh("migrate", script, "-o", tmp_path / "new/port.sh", status=2).stderr
+    assert said in migrate(script, "-o", tmp_path / "new/port.sh", status=2).stderr
     assert files_in(tmp_path) == before
 
 
@@ -182,7 +202,7 @@ def test_what_a_port_cannot_keep_is_refused(write, tmp_path, slots, said):
 )
 def test_a_port_keeps_a_switch(write, slots):
     script = gates.install(write, **slots)
-    mcpsh("migrate", script)
+    migrate(script)
     port, env = script.with_name("server.mcpsh.sh"), {"RAN": str(script.with_name("ran"))}
     mcpsh("call", port, "drop", env=env)
     subprocess.run([MCPSH, "call", port, "drop"], env=os.environ | env | {"OFF": "1"}, capture_output=True)
@@ -194,8 +214,8 @@ def test_a_port_does_not_ignore_a_list_from_the_environment(write, server):
     script = gates.install(write, server=server)
     script.write_text(script.read_text().replace("=$here/tools.json", "=${MCP_TOOLS_LIST_FILE:-$here/tools.json}"))
     other = {"MCP_TOOLS_LIST_FILE": str(script.with_name("none.json"))}
-    assert "by $MCP_TOOLS_LIST_FILE" in mcpsh("migrate", script, env=other, status=2).stderr
-    mcpsh("migrate", script)
+    assert "by $MCP_TOOLS_LIST_FILE" in migrate(script, env=other, status=2).stderr
+    migrate(script)
     assert "no longer chooses" in mcpsh("list", script.with_name("server.mcpsh.sh"), env=other, status=2).stderr
 
 
@@ -212,21 +232,21 @@ if [ ! -r "$(dirname "$0")/mcpserver_core.sh" ]; then exit 1; fi
 declare -F run_mcp_server >/dev/null || source "$core"
 """
     script = gates.install(write, server=checks)
-    mcpsh("migrate", script)
+    migrate(script)
     script.with_name("mcpserver_core.sh").unlink()
     assert list(load(script.with_name("server.mcpsh.sh")).spec.tools) == ["look", "drop"]
 
 
 def test_a_port_that_does_not_load_is_not_written(write, tmp_path):
     script, before = gates.install(write, server="[[ $MCP_SCRIPT_DIR == */app ]] || exit 7"), files_in(tmp_path)
-    said = mcpsh("migrate", script, "-o", tmp_path / "new/deep/port.sh", status=1).stdout
+    said = migrate(script, "-o", tmp_path / "new/deep/port.sh", status=1).stdout
     assert "port.sh:" in said and "  > [[ $MCP_SCRIPT_DIR" in said and files_in(tmp_path) == before
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_migration_leaves_nothing(write, tmp_path, number):
     script = gates.install(write, server='[[ $MCP_SCRIPT_DIR == */app ]] || { touch "$here/loading"; sleep 600; }')
-    with subprocess.Popen([MCPSH, "migrate", script, "-o", tmp_path / "new/port.sh"]) as process:
+    with subprocess.Popen([MCPSH, "migrate", "--without-core", script, "-o", tmp_path / "new/port.sh"]) as process:
         eventually(script.with_name("loading").exists)
         process.send_signal(number)
     assert process.returncode and not (tmp_path / "new").exists()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import docs, needs
 from tests.support.commands import MCPSH
-from tests.support.legacy_servers import CORE
+from tests.support.legacy_servers import upstream
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,8 @@ from tests.support.legacy_servers import CORE
 )
 def test_transcripts(write, tmp_path, page, script):
     """A block of code goes to the file that its first line names, or to the page's script. `…` stands for any text."""
-    write(CORE, "mcpserver_core.sh")
+    if page == "migrating.md":
+        write(upstream("e4fd19c"), "mcpserver_core.sh")
     json_files = iter(["config.json", "tools.json"])
     env = {**os.environ, "HOME": str(tmp_path), "PATH": f"{os.path.dirname(MCPSH)}:{os.environ['PATH']}"}
     commands = 0

@@ -87,7 +87,7 @@ def test_a_function_from_the_environment_does_not_hide_the_line(write):
         load(write(f"{TOOL}\nimported\nexit 1"), **{"BASH_FUNC_imported%%": "() { :; }"})
 
 
-MAIN = "run_mcp_server() { exit 9; }\n"
+MAIN = """run_mcp_server() { echo '{"id": 2, "result": {"tools": [{"name": "a"}]}}'; }\n"""
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def legacy(write):
         f"{MAIN}main() {{ run_mcp_server; }}\n{LOOP}\nmain",
         f"{LOOP}\n. ./core.sh",
         f"go() {{ . ./core.sh; }}\n{LOOP}\ngo",
-        f'{LOOP}\n# mcpsh: not a gate\neval "$(<core.sh)"',
+        f'{LOOP}\neval "$(<core.sh)"',
         f"for turn in 1 2; do\n((turn == 1)) || source ./core.sh\n{LOOP}\ndone",
         'source "$PWD/loop.sh"\nsource ./core.sh',
     ],

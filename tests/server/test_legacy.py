@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from tests.support import needs
 from tests.support.commands import load, mcpsh
 from tests.support.legacy_servers import (
+    CONFIG,
     OK,
     OTHERS,
     PATHS,
@@ -18,6 +20,7 @@ from tests.support.legacy_servers import (
     install,
     probe,
     skip_if_too_old,
+    upstream,
 )
 from tests.support.servers import Stdio, meet
 
@@ -26,6 +29,32 @@ from tests.support.servers import Stdio, meet
 def test_unmodified(write, bash, name):
     skip_if_too_old(name, bash)
     assert answers(install(write, name), "2025-06-18", "--bash", bash) == expected(name)
+
+
+@pytest.mark.parametrize("commit", ["2f5632c", "788019f", "7c12bab", "e4fd19c"])
+def test_only_an_unchanged_upstream_core_is_stood_in_for(write, tmp_path, commit):
+    needs.program("jq")
+    files = {
+        "assets/tools_list.json": TOOLS,
+        "assets/mcpserverconfig.json": CONFIG,
+        "mcpserver_core.sh": upstream(commit),
+    }
+    code = PATHS + SOURCE + OTHERS + probe("echo '{\"a\":'; echo '1}'")
+
+    def went_through_the_loop(**changed):
+        script = install(write, **files | {"server.sh": code + RUN} | changed)
+        assert mcpsh("call", script, "probe").stdout == '{"a":\n1}\n'
+        return (tmp_path / "app/mcpserver.log").exists() and not (tmp_path / "app/mcpserver.log").unlink()
+
+    assert not went_through_the_loop()
+    assert went_through_the_loop(**{"mcpserver_core.sh": upstream(commit) + b"\n# edited\n"})
+    assert went_through_the_loop(**{"server.sh": code + 'read_json_file() { jq -c . "$1"; }\n' + RUN})
+
+
+@pytest.mark.parametrize("name", ["plain", "main guard", "strict mode with traps", "saved on Windows"])
+def test_with_upstreams_core(write, bash, name):
+    script = install(write, name, **{"mcpserver_core.sh": upstream("e4fd19c"), "tools.json": "\ufeff" + TOOLS})
+    assert answers(script, "2025-06-18", "--bash", bash) == expected(name)
 
 
 def test_flags_override_the_old_limits(write, tmp_path):
@@ -39,7 +68,7 @@ def test_the_rest_of_the_script_runs_at_shutdown(write, bash, tmp_path):
     script = install(write, **{"server.sh": PATHS + SOURCE + OTHERS + OK + RUN + 'touch "$HERE/after"'})
     with Stdio(script, "--bash", bash) as server:
         assert server.call("probe").text == "ok" and not (tmp_path / "app/after").exists()
-    assert (tmp_path / "app/after").exists() and not (tmp_path / "app/old.log").exists()
+    assert (tmp_path / "app/after").exists()
 
 
 def test_unlisted_functions_stay_unlisted_when_the_list_comes_from_the_environment(write):
@@ -72,7 +101,7 @@ def test_a_script_that_only_mentions_the_old_sdk_is_not_legacy(write):
     ],
 )
 def test_bad_input(write, changed, said):
-    stderr = mcpsh("serve", install(write, **changed), status=2).stderr
+    stderr = mcpsh("serve", install(write, **changed, **{"mcpserver_core.sh": upstream("e4fd19c")}), status=2).stderr
     assert said in stderr and "fix: " in stderr
 
 

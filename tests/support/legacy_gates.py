@@ -4,28 +4,26 @@ import json
 import os
 import subprocess
 
+from tests.support.legacy_servers import PROTOCOL
 from tests.support.servers import Stdio
 
 TOOLS = ("look", "drop")
 CALLS = [("look", {}), ("look", {"force": True}), ("drop", {})]
 
-# It reads lines of "METHOD NAME JSON".
 _CORE = """\
 log() {{ :; }}
-refuse() {{ echo "refused"; }}
 {core}
 handle_tools_list() {{
   {listing}
 }}
 handle_tools_call() {{
-  local name=$1 arguments=$2 reply
+  local name=$1 arguments=$2 reply failed=false
   if ! [[ $name =~ ^[a-zA-Z0-9_]+$ ]] || ! type "tool_$name" &>/dev/null; then refuse; return; fi
   {call}
   {dispatch}
-  echo "$reply"
+  {answer}
 }}
 process_request() {{
-  local method=$1 name=$2 arguments=$3
   {request}
   case $method in
     tools/list) handle_tools_list ;;
@@ -34,10 +32,12 @@ process_request() {{
 }}
 run_mcp_server() {{
   {startup}
-  while read -r method name arguments; do
+  while read -r line; do
+    parse "$line"
     {loop}
-    process_request "$method" "$name" "$arguments"
+    process_request
   done
+  {shutdown}
 }}
 """
 _SERVER = """\
@@ -53,15 +53,16 @@ tool_look() {{ echo "look $1" >>"$RAN"; echo "looked${{MARK-}}"; }}
 """
 DROP = 'tool_drop() { echo "drop $1" >>"$RAN"; echo dropped; }'
 _PLAIN = {
-    **dict.fromkeys(("core", "call", "request", "startup", "loop", "between", "server"), ""),
-    "listing": 'cat "$MCP_TOOLS_LIST_FILE"',
-    "dispatch": 'reply=$("tool_$name" "$arguments")',
+    **dict.fromkeys(("core", "call", "request", "startup", "loop", "shutdown", "between", "server"), ""),
+    "listing": 'respond <"$MCP_TOOLS_LIST_FILE"',
+    "dispatch": 'reply=$("tool_$name" "$arguments") || failed=true',
+    "answer": 'respond_with_text "$reply" $failed',
     "drop": DROP,
     "run": 'run_mcp_server "$@"',
 }
-ASKS_HOOK = (
-    'if declare -F mcp_before_tool_call >/dev/null; then mcp_before_tool_call "$name" "$arguments" || return; fi'
-)
+ASKS_HOOK = """if declare -F mcp_before_tool_call >/dev/null; then
+    mcp_before_tool_call "$name" "$arguments" >"$here/said" || { respond_with_text "$(<"$here/said")" true; return; }
+  fi"""
 WRAP = 'eval "old_$(declare -f handle_tools_call)"\n'
 
 
@@ -71,7 +72,7 @@ def install(write, folder="app", **slots):
     write("{}", f"{folder}/config.json")
     write("drop\n", f"{folder}/denied.txt")
     write(slots.get("more", ""), f"{folder}/more.sh")
-    write(_CORE.format_map(_PLAIN | slots), f"{folder}/mcpserver_core.sh")
+    write(PROTOCOL + _CORE.format_map(_PLAIN | slots), f"{folder}/mcpserver_core.sh")
     return write(_SERVER.format_map(_PLAIN | slots), f"{folder}/server.sh")
 
 
@@ -84,12 +85,14 @@ def _ran(script, run):
 
 def ran_in_bash(script, **env):
     """The calls that reach their tool when the server runs on its own core, from a client that heeds the list."""
-    calls = [f"tools/call {name} {json.dumps(arguments, separators=(',', ':'))}\n" for name, arguments in CALLS]
+    requests = [("tools/list", {}), *(("tools/call", {"name": name, "arguments": given}) for name, given in CALLS)]
+    lines = ({"id": 1, "method": method, "params": {**params, "_meta": {}}} for method, params in requests)
+    stdin = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
     said = []
 
     def run(more):
         options = {"env": os.environ | env | more, "capture_output": True, "text": True, "timeout": 60}
-        said.append(subprocess.run(["bash", script], input="tools/list\n" + "".join(calls), **options).stdout)
+        said.append(subprocess.run(["bash", script], input=stdin, **options).stdout)
 
     return {call for call in _ran(script, run) if f'"name": "{call.split()[0]}"' in said[0]}
 

@@ -1,35 +1,60 @@
 """Legacy servers in the manner of those seen in the wild. Each is a set of files, and what `probe` answers."""
 
 import json
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.support.servers import Stdio
 
-# Like the old core, it has a log, finds its files through two variables, and would read stdin.
-CORE = """\
-#!/bin/bash
-SCRIPT_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-MCP_CONFIG_FILE=${MCP_CONFIG_FILE:-$SCRIPT_DIR/default/config.json}
-MCP_TOOLS_LIST_FILE=${MCP_TOOLS_LIST_FILE:-$SCRIPT_DIR/default/tools.json}
-MCP_LOG_FILE=${MCP_LOG_FILE:-$SCRIPT_DIR/old.log}
-
-log() { echo "$1 $2" >>"$MCP_LOG_FILE"; }
-read_json_file() { tr -d '\\n' <"$1"; }
+# The wire side of a core of our own. It reads compact requests with `_meta` last, which saves the time of jq.
+PROTOCOL = r"""
+parse() {
+  local request='"id":([0-9]+),"method":"([^"]*)"' call='"name":"([^"]*)","arguments":(.*),"_meta"'
+  id= method= name= arguments=
+  [[ $1 =~ $request ]] || return 0
+  id=${BASH_REMATCH[1]} method=${BASH_REMATCH[2]}
+  [[ ! $1 =~ $call ]] || name=${BASH_REMATCH[1]} arguments=${BASH_REMATCH[2]}
+}
+respond() { printf '{"jsonrpc":"2.0","id":%s,"result":%s}\n' "$id" "$(tr -d '\r\n')"; }
+respond_with_text() {
+  local text=$(printf '%s\n' "$1" | sed 's/[\\"]/\\&/g; $!s/$/\\n/')
+  respond <<<"{\"content\":[{\"type\":\"text\",\"text\":\"$text\"}],\"isError\":${2:-false}}"
+}
+refuse() { printf '{"jsonrpc":"2.0","id":%s,"error":{"code":-32000,"message":"%s"}}\n' "$id" "${1:-refused}"; }
+"""
+LOOP = """\
 handle_tools_call() {
-  reply=$(tool_$1 "$2")
-  echo "$reply"
+  local reply failed=false
+  reply=$(tool_$1 "$2") || failed=true
+  respond_with_text "$reply" $failed
 }
 run_mcp_server() {
-  log INFO "the old loop ran: $MCP_CONFIG_FILE $MCP_TOOLS_LIST_FILE"
-  while read -r name arguments; do handle_tools_call "$name" "$arguments"; done
+  local line id method name arguments
+  while read -r line; do
+    parse "$line"
+    case $method in
+      tools/list) respond <"$MCP_TOOLS_LIST_FILE" ;;
+      tools/call) handle_tools_call "$name" "$arguments" ;;
+    esac
+  done
 }
 """
-CORE_0_1 = """\
-SCRIPT_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-run_mcp_server() { cat "$SCRIPT_DIR/assets/mcpserverconfig.json" "$SCRIPT_DIR/assets/tools_list.json"; }
-"""
+# Like upstream's core, it has a log, and finds its files through two variables.
+CORE = f"""\
+#!/bin/bash
+SCRIPT_DIR=$(cd "$(dirname "${{BASH_SOURCE[0]}}")" && pwd)
+MCP_CONFIG_FILE=${{MCP_CONFIG_FILE:-$SCRIPT_DIR/default/config.json}}
+MCP_TOOLS_LIST_FILE=${{MCP_TOOLS_LIST_FILE:-$SCRIPT_DIR/default/tools.json}}
+MCP_LOG_FILE=${{MCP_LOG_FILE:-$SCRIPT_DIR/old.log}}
+
+log() {{ echo "$1 $2" >>"$MCP_LOG_FILE"; }}
+read_json_file() {{ tr -d '\\n' <"$1"; }}
+{PROTOCOL}{LOOP}"""
+CORE_0_1 = 'SCRIPT_DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)\n' + PROTOCOL
+CORE_0_1 += LOOP.replace("$MCP_TOOLS_LIST_FILE", "$SCRIPT_DIR/assets/tools_list.json")
 CONFIG = json.dumps(
     {
         "protocolVersion": "0.1.0",
@@ -94,7 +119,9 @@ SERVERS = {
     ),
     "rewritten core": (
         {
-            "app/rpc.bash": 'extra() { echo "from the fork"; }\nfunction run_mcp_server {\n  out=$("tool_${name}" "$args" 2>&1)\n}\n',
+            "app/rpc.bash": 'extra() { echo "from the fork"; }'
+            + PROTOCOL
+            + LOOP.replace('"$2")', '"$2" 2>&1)').replace("run_mcp_server()", "function run_mcp_server"),
             "app/server.sh": PATHS
             + 'source "$HERE/rpc.bash"\n'
             + OTHERS.replace('echo "token=abc123" >&2', ":")
@@ -205,7 +232,7 @@ SERVERS = {
     ),
     "saved on Windows": (
         {
-            "app/tools.json": "\ufeff" + TOOLS.replace("\n", "\r\n"),
+            "app/tools.json": TOOLS.replace("\n", "\r\n"),
             "app/config.json": CONFIG.encode("utf-16"),
             "app/server.sh": (PATHS + SOURCE + OTHERS + OK + '[[ ${BASH_SOURCE[0]} == "$0" ]] && ' + RUN).replace(
                 "\n", "\r\n"
@@ -227,6 +254,13 @@ def install(write, name="plain", **changed):
         for path, content in (COMMON | SERVERS[name][0] | {f"app/{k}": v for k, v in changed.items()}).items()
     }
     return paths["app/server.sh"]
+
+
+def upstream(commit):
+    """The text of one of the old SDK's own cores, which are not in this repository."""
+    if not (folder := os.environ.get("TEST_LEGACY_CORES")):
+        pytest.skip("set TEST_LEGACY_CORES to a folder of the old SDK's cores, as COMMIT.sh")
+    return Path(folder, f"{commit}.sh").read_bytes()
 
 
 def skip_if_too_old(name, bash="bash"):

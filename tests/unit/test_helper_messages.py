@@ -24,7 +24,7 @@ HELPER_WORDS = st.sampled_from(
 @example(helper="mcp_attach", words=[], cut=300)
 def test_any_helper_message_is_understood_or_blamed_on_its_author(tmp_path_factory, helper, words, cut):
     folder = tmp_path_factory.getbasetemp()
-    whole = b"".join(field + b"\0" for field in (helper.encode(), b"tools.sh", b"3", *words))
+    whole = b"".join(field + b"\0" for field in (helper.encode(), b"tools.sh", b"3", b"1 0 ", *words))
     (folder / "message-1-1").write_bytes(whole[:cut])
     message = read_message(str(folder), "1-1")
     assert cut < len(whole) or message[:4] == (helper, "tools.sh", 3, words)
