@@ -215,7 +215,6 @@ class RunFolder:
         self.path = path
         self._was_restored = False
         self._as_made = stat.S_IFDIR | 0o700, os.geteuid()
-        self._numbers = itertools.count()
         self._pending_deletes: list[str] = []
         self._reusable: list[str] = []  # these await deletion too, but a call may take one first
         self._sweeper: asyncio.Task[None] | None = None
@@ -241,12 +240,12 @@ class RunFolder:
         if self._reusable:
             return self._reusable.pop()
         self.restore()
-        os.mkdir(scratch := f"{self.path}/tmp-{next(self._numbers)}", 0o700)
+        os.mkdir(scratch := self._new_name(), 0o700)
         return scratch
 
     def remove_scratch(self, scratch: str, is_reusable: bool) -> None:
         """Rename a call's folder now, and have a thread delete it soon."""
-        renamed = f"{self.path}/tmp-{next(self._numbers)}"
+        renamed = self._new_name()
         try:
             os.rename(scratch, renamed)
             scratch, found = renamed, os.lstat(renamed)
@@ -263,6 +262,10 @@ class RunFolder:
         if self._sweeper:
             self._sweeper.cancel()
         await in_thread(files.remove_folder, self.path)
+
+    def _new_name(self) -> str:
+        """Return a name that no earlier call can have taken, or can be watching."""
+        return f"{self.path}/tmp-{os.urandom(6).hex()}"
 
     async def _sweep(self) -> None:
         while self._pending_deletes or self._reusable:

@@ -67,7 +67,7 @@ def test_links_in_the_run_folder_lead_to_no_write_and_no_deletion(place):
             "ln -s $PWD/outside $TMPDIR/link",
             "rmdir $TMPDIR && ln -s $PWD/outside $TMPDIR",
             "ln -s $PWD/outside/file $__mcpsh_folder/call-$MCP_CALL_ID.jobs",
-            "for n in {1..19}; do ln -sn $PWD/outside $__mcpsh_folder/tmp-$n; done",
+            "for each in $__mcpsh_folder/tmp-*; do rm -r $each; ln -s $PWD/outside $each; done",
             "for n in {3..9}; do ln -s $PWD/outside/file $__mcpsh_folder/slot-$n.request; done",
         ):
             server.run(code)

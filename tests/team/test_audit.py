@@ -179,10 +179,11 @@ def test_a_record_that_a_full_disk_tore_does_not_spoil_the_next(tmp_path):
     audit = tmp_path / "audit"
     audit.write_text(" " * (10**6 - 20) + '{"torn')
     with Stdio(KIT, "--audit-log", audit) as server:
-        server.call("count")
+        server.call("count"), server.result("tools/list")  # a call's last record follows its reply
         room = audit.stat().st_size + 20
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
         assert server.call("count").code == "not_configured"
+        server.result("tools/list")
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         server.call("count")
     lines = audit.read_text().splitlines()
