@@ -128,11 +128,17 @@ def _after_pipeline(run: RunResult, statuses: Sequence[int]) -> None:
 
 def _on_error(run: RunResult, message: HelperMessage) -> None:
     """Note the command at which `set -e` is ending a shell."""
-    where = Location(run.tool.script.shell.locate(message.file), message.line)
-    if message.statuses and where.file.parent != RUNTIME:
-        command = text.shorten(run.ctx.server.redactor.mask(text.readable(b"".join(message.arguments))), 200)
-        status = message.statuses[0]
-        run.errexit = status, f"{where}: `{command}` failed with status {status}, under `set -e`"
+    script, command = run.tool.script, text.readable(b"".join(message.arguments))
+    file, status = script.shell.locate(message.file), [*message.statuses, 0][0]
+    if file.parent == RUNTIME or (command.startswith("(") and run.errexit and run.errexit[0] == status):
+        return  # this only passes on the failure of a command inside it
+    line = message.line
+    if script.is_bash_3 and file in script.sources:  # which gives the line of the function
+        start = command.split()[:2]
+        found = (number for number, code in script.sources[file].code if all(word in code for word in start))
+        line = next((number for number in found if number >= line), line)
+    shown = text.shorten(run.ctx.server.redactor.mask(command), 200)
+    run.errexit = status, f"{Location(file, line)}: `{shown}` failed with status {status}, under `set -e`"
 
 
 def _fail(call: HelperCall) -> None:

@@ -85,7 +85,9 @@ class Screen:
     """Turns a stream into what a terminal would have shown: a line that was redrawn appears once, as it ended.
 
     A carriage return may also just end a line. So text after one replaces the line only if both look like frames of a
-    progress display, and is otherwise a line of its own. Only the last lines can be redrawn, and each is passed on once it can no longer change. Nothing wraps or scrolls
+    progress display, and is otherwise a line of its own.
+
+    Only the last lines can be redrawn, and each is passed on once it can no longer change. Nothing wraps or scrolls
     away, and clearing the whole screen clears nothing.
     """
 

@@ -164,7 +164,7 @@ def migrate_command(config: Config, output: Path | None, without_core: bool) -> 
         _report("Nothing was written, because the port would not serve what the original does:", faults)
         sys.exit(1)
     files.create_script(output, content)
-    click.echo(f"Wrote {output}. Loaded both scripts: their catalogues match, with {len(new.tools)} tool(s).")
+    click.echo(f"Wrote {output}. Loaded both scripts, and they serve the same {len(new.tools)} tool(s).")
     click.echo("Tags in its header keep one call at a time, the 15-minute timeout and the handling of stderr.")
     if any(tool.params for tool in new.tools.values()):
         click.echo("Tools with @param tags now refuse unknown arguments.")

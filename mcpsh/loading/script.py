@@ -79,6 +79,7 @@ class LoadedScript:
         with suppress(OSError):
             found = os.stat(self.cwd)
             self._cwd_at_load = found.st_dev, found.st_ino
+        self.is_bash_3 = manifest.variables.get("BASH_VERSINFO") == "3"
         self.leases = 0
         self.on_unused: Callable[[], None] | None = None  # called when its last lease ends
         self._tools: dict[tuple[str, str], Tool] = {}
@@ -113,7 +114,8 @@ class LoadedScript:
     def traits(self) -> set[str]:
         """What `setup_code` has to know. A script that has an ERR trap of its own keeps it."""
         uses_errexit = not self.spec.is_legacy and self.mentions(_ERREXIT) and not self.mentions(r"\btrap\b.*\bERR\b")
-        return {*self.manifest.traits, *["errexit"] * uses_errexit}
+        needs_pipestatus = self.is_bash_3 and self.mentions("PIPESTATUS")  # there a signal's trap overwrites it
+        return {*self.manifest.traits, *["errexit"] * uses_errexit, *["no-signals"] * needs_pipestatus}
 
     @cached_property
     def bash_error(self) -> re.Pattern[str]:

@@ -50,7 +50,7 @@ def test_migrated(write, tmp_path, name):
     skip_if_too_old(name)
     old, new = install(write, name), tmp_path / "elsewhere/new.sh"
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
-    assert "catalogues match" in migrate(old, "-o", new).stdout
+    assert "they serve the same" in migrate(old, "-o", new).stdout
     assert {file: file.read_bytes() for file in before} == before
     assert answers(old, "2026-07-28") == answers(new, "2026-07-28") == answers(new, "2025-11-25") == expected(name)
     written = new.read_text()

@@ -42,7 +42,6 @@ NORMAL = {
     "cat /missing; (grep nothing /dev/null | mcp_rows rows)": [],
     "set -o pipefail; cat /missing | mcp_rows rows || true": [],
     "echo a | mcp_rows rows & (sleep 0.3; echo b) | mcp_rows rows & wait": ["a", "b"],
-    "echo a | mcp_rows rows; mcp_set rows $? ${PIPESTATUS[@]}": ["0", "0", "0"],
     'mcp_set rows "$(grep nothing /dev/null)"': [""],
     'cat /missing; mcp_set rows "$(grep nothing /dev/null)"': [""],
     'cat /missing; mcp_set rows ""': [""],
@@ -73,6 +72,11 @@ def test_a_helper_does_not_hide_the_failure_of_what_fed_it(fed, code):
 def test_nor_does_it_invent_one(fed, code):
     result = fed(code)
     assert not result["isError"] and result["structuredContent"]["rows"] == NORMAL[code]
+
+
+def test_the_script_still_sees_how_its_pipeline_ended(write, bash):
+    script = write("# @returns rows string[]\ntool_a() { false | mcp_rows rows; mcp_set rows $? ${PIPESTATUS[@]}; }")
+    assert mcpsh("call", script, "a", "--bash", bash).stdout == '{"rows":["0","1","0"]}\n'
 
 
 def aside(stderr):
@@ -185,7 +189,7 @@ def test_no_editor_starts_unless_the_script_names_one(write, tmp_path):
     env = {"HOME": str(tmp_path), **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_PAGER"), str(editor))}
     with Stdio(KIT, env=env) as server:
         assert "problem with the editor" in server.run(commit).texts[0]
-        assert server.run(f'export EDITOR="echo mine >"; {commit}; git log --format=%s').text == "mine"
+        assert server.run(f'export EDITOR="sed -i.old 1s/^/mine/"; {commit}; git log --format=%s').text == "mine"
     declared = write("# @env VISUAL\n\ntool_a() { echo $VISUAL; }")
     assert mcpsh("call", declared, "a", env={"VISUAL": "vi"}).stdout == "vi\n"
 

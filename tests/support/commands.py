@@ -80,7 +80,7 @@ def run_without_bash(tool):
     spec, shell = ScriptSpec(Header("test"), {tool.name: tool}, {}, {}, ()), SimpleNamespace(locate=Path)
     shell.launch = Launch(tool.where.file, b"", "bash", Path(), {}, "", False)
     script = LoadedScript(
-        spec, shell, Manifest({}, {}, [], None, [], [], False), {}, None, Config([], Settings(), Path(), {}), None
+        spec, shell, Manifest({}, {}, [], None, [], [], False), {}, None, Config([], Settings(), Path(), {}), None, None
     )
     ctx = CallContext(Services(Settings()), Caller(), {}, False, {})
     return RunResult(ctx, Tool(tool, script))

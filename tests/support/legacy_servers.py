@@ -28,7 +28,7 @@ refuse() { printf '{"jsonrpc":"2.0","id":%s,"error":{"code":-32000,"message":"%s
 LOOP = """\
 handle_tools_call() {
   local reply failed=false
-  reply=$(tool_$1 "$2") || failed=true
+  reply=$(trap - ERR; tool_$1 "$2") || failed=true
   respond_with_text "$reply" $failed
 }
 run_mcp_server() {

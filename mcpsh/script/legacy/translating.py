@@ -24,7 +24,7 @@ Model = TypeVar("Model", bound=BaseModel)
 # Where version 0.1, which has no variables for them, keeps the files.
 _FIXED_PATHS = {legacy.TOOLS_VARIABLE: "assets/tools_list.json", legacy.CONFIG_VARIABLE: "assets/mcpserverconfig.json"}
 _CALL_THAT_MERGES_STDERR = re.compile(
-    r"""(?:\btool_"?\$|\$\(\s*"?\$\{?\w*(?:func|fn|handler)\w*\}?"?\s).*(?:2>&1|&>)"""
+    r"""(?:(?:^|[({;])\s*"?tool_"?\$|\$\(\s*"?\$\{?\w*(?:func|fn|handler)\w*\}?"?\s).*2>&1"""
 )
 
 
@@ -95,7 +95,7 @@ def read_spec(
     if left_out and not tools:
         raise ScriptError(*left_out, Diagnostic(where, "no tool can be served", "Mend at least one."))
     code = (line for source in sources.values() for _, line in source.code)
-    merges = any(map(_CALL_THAT_MERGES_STDERR.search, code))
+    merges = answered and any(map(_CALL_THAT_MERGES_STDERR.search, code))  # a port has to do the same
     empty = Diagnostic(where, "the tool list is empty", "List a tool, unless the server is meant to be off.")
     return ScriptSpec(
         Header(config.serverInfo.name or script.stem, config.serverInfo.version, config.instructions or None),
