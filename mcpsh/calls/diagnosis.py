@@ -80,8 +80,8 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _names(value: str, file: str) -> bool:
     """Return whether an argument is what made this path, which the script may have added to at either end."""
-    last_part = os.path.basename(os.path.normpath(value))
-    return bool(last_part) and any(last_part in (part, os.path.splitext(part)[0]) for part in file.split("/"))
+    inner = os.path.normpath(value).lstrip("./~")
+    return bool(inner) and any(f"/{inner}{after}" in f"/{file}/" for after in "/.")
 
 
 def _has_processor_limit(run: RunResult) -> bool:

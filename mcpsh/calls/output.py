@@ -100,6 +100,7 @@ class Screen:
         self._held = ""
         self._overwritten = ""  # the frame that the one being written began on top of, until we know its fate
         self._is_animated = False  # whether this row has been redrawn before
+        self._began_with_return = False  # whether this row did, as in `printf '\r%s'`
         self._is_drawing = False  # whether the cursor has ever gone up, after which all overwriting is meant
 
     def feed(self, chunk: str) -> None:
@@ -134,7 +135,8 @@ class Screen:
             rows += [""] * (self._row == len(rows))
         else:  # at the end, where nearly all output is written
             self._append(piece[start:])
-        self._is_animated &= "\n" not in piece
+        if "\n" in piece:
+            self._is_animated = self._began_with_return = False
         self._pass_on_settled()
 
     def _append(self, piece: str) -> None:
@@ -167,13 +169,14 @@ class Screen:
         """Put back the line that the last frame overwrote, unless that frame has only redrawn it."""
         old, new, self._overwritten = self._overwritten, self._rows[self._row], ""
         if old.strip() and new:
-            was_animated, self._is_animated = self._is_animated, _is_redrawn(old, new)
+            was_animated, self._is_animated = self._is_animated, _is_redrawn(old, new, self._began_with_return)
             if not (was_animated or self._is_animated):
                 self._rows.insert(self._row, old)
                 self._row += 1
 
     def _move(self, kind: str, number: int) -> None:
         if kind == "\r":
+            self._began_with_return |= not self._rows[self._row]
             self._end_frame()
         else:  # a program that erases or moves about means to overwrite
             self._overwritten = ""
@@ -207,13 +210,13 @@ class Screen:
         self._saved = (-1, 0)
 
 
-def _is_redrawn(old: str, new: str) -> bool:
+def _is_redrawn(old: str, new: str, began_with_return: bool) -> bool:
     """Return whether two lines are frames of one progress display: the same words, with other amounts."""
     if all(re.search(_BAR, frame) for frame in (old, new)):
         return True
     if re.search(_SEPARATES_CELLS, old) or len({re.sub(_AMOUNT_OR_SIGN, "", frame) for frame in (old, new)}) > 1:
         return False
-    return bool(re.search(_SHOWS_PROGRESS, old))
+    return began_with_return or bool(re.search(_SHOWS_PROGRESS, old))
 
 
 class TerminalStream:

@@ -42,8 +42,8 @@ def test_a_terminal_shows_stderr_once():
     assert in_terminal("call", KIT, "run", "code=echo oops >&2; false").count("oops") == 1
 
 
-def test_a_success_shows_stderr_only_if_bash_complained():
-    assert mcpsh("call", KIT, "run", "code=echo chatter >&2").stderr == ""
+def test_a_success_shows_stderr_too():
+    assert mcpsh("call", KIT, "run", "code=echo chatter >&2").stderr == "--- stderr\nchatter\n"
     assert "mcp_progres: command not found" in mcpsh("call", KIT, "run", "code=mcp_progres 1; echo done").stderr
 
 
