@@ -4,7 +4,7 @@
 # @instructions Back up a folder as a .tar.gz archive. The user confirms each backup.
 # @env BACKUP_SOURCE default=.        Only folders under this one can be backed up
 # @env BACKUP_DIR default=~/backups   Where archives go
-set -euo pipefail
+set -eu
 
 # List the archives, with their sizes.
 # @readonly
@@ -24,6 +24,7 @@ tool_backup_list() {
 # @background
 # @concurrency 1
 tool_backup_create() {
+  set -o pipefail # for this call only: if tar fails, so does the backup
   [[ -d $folder ]] || mcp_fail resource_not_found "That is not a folder. Ask the user which folder they mean."
   mkdir -p "$BACKUP_DIR"
   local total archive entries

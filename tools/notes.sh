@@ -3,9 +3,12 @@
 # @server notes 1.0.0
 # @instructions Plain-text notes. Read a note before you edit it, and pass on the version that you got.
 # @env NOTES_DIR default=~/notes  The folder that holds the notes
-set -euo pipefail
+set -eu
 
-version_of() { cksum <"$NOTES_DIR/$1.md" | cut -d ' ' -f 1; }
+version_of() {
+  local sum
+  sum=$(cksum <"$NOTES_DIR/$1.md") && echo "${sum%% *}"
+}
 
 require_note() {
   [[ -f $NOTES_DIR/$1.md ]] || mcp_fail resource_not_found "There is no note '$1'. Find its name with notes_search."
@@ -47,7 +50,7 @@ tool_notes_search() {
 tool_notes_read() {
   require_note "$name"
   local version text
-  version=$(version_of "$name") # in an assignment, a failure ends the call; in an argument it would not
+  version=$(version_of "$name")
   text=$(cat "$NOTES_DIR/$name.md")
   mcp_set version "$version"
   mcp_set text "$text"

@@ -5,7 +5,7 @@
 # @instructions One SQLite database. Start with sqlite_tables and sqlite_columns. The user confirms each change.
 # @env SQLITE_DB default=data.db  The database file
 # @requires sqlite3
-set -euo pipefail
+set -eu
 
 # -safe, from SQLite 3.37, forbids whatever reaches beyond the database: files, programs and extensions.
 db() {
@@ -61,7 +61,10 @@ tool_sqlite_query() {
 # @param sql string min=1 max=30000  The query
 # @readonly
 # @closed-world
-tool_sqlite_export() { query "$sql" -csv -header | sed $'s/\r/\\\\r/g'; }
+tool_sqlite_export() {
+  set -o pipefail # for this call only: if the query fails, so does the call
+  query "$sql" -csv -header | sed $'s/\r/\\\\r/g'
+}
 
 # Change the database. The statements run in one transaction, so leave out BEGIN and COMMIT.
 # @param sql string min=1 max=30000  The statements
@@ -74,6 +77,6 @@ tool_sqlite_execute() {
   local changes
   # If sqlite3 is stopped halfway, only a connection that may write can roll its work back.
   trap 'db "$SQLITE_DB" "PRAGMA schema_version" >/dev/null' EXIT
-  changes=$(db "$SQLITE_DB" "PRAGMA foreign_keys = ON; BEGIN IMMEDIATE" " $sql" "COMMIT; SELECT total_changes()" | tail -n 1)
-  mcp_set changes "$changes"
+  changes=$(db "$SQLITE_DB" "PRAGMA foreign_keys = ON; BEGIN IMMEDIATE" " $sql" "COMMIT; SELECT total_changes()")
+  mcp_set changes "${changes##*$'\n'}" # the last line, as the statements may print rows too
 }

@@ -3,7 +3,7 @@
 # @server tickets 1.0.0
 # @instructions Book seats at a small theatre. See what is on with list_shows, then use book_tickets.
 # @env BOOKINGS_FILE default=~/theatre-bookings.tsv  Where bookings are kept
-set -euo pipefail
+set -eu
 
 # id, least age, price in pounds, seats, title
 SHOWS='owl 0 6 40 The Owl Who Missed the Bus

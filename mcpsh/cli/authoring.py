@@ -26,7 +26,7 @@ _STARTER = """\
 # @server {name} 0.1.0
 # @instructions Replace this with what a model should know about these tools.
 # @timeout 50s  Many clients give up at 60 s, without saying why
-set -euo pipefail
+set -eu
 
 # Greet someone by name.
 # @param name  string                         Who to greet

@@ -69,7 +69,7 @@ def test_a_swallowed_failure(write, options, command):
     def script(line):
         return write(tool(line, options, "# @returns x string X\n") + "read_it() { cat missing; }")
 
-    swallowing = script(f'mcp_set x "$({command})"')
+    swallowing = script(f'mcp_set x "$({command})$(echo)"')
     (finding,) = findings(swallowing)
     assert (finding.rule, finding.severity) == ("swallowed-failure", "warning")
     mcpsh("call", swallowing, "a")
@@ -81,11 +81,13 @@ def test_a_swallowed_failure(write, options, command):
 @pytest.mark.parametrize(
     ("line", "is_swallowed"),
     [
-        *((line, True) for line in ('mcp_message user "See: $(cat f)"', 'mcp_link "`cat f`"', 'mcp_attach "$(ls)"', 'mcp_set x "$(<f)"', "mcp_set x $(($(cat f) + 1))")),
-        *((line, True) for line in ('mcp_rows x <<<"$(ls)"', "mcp_rows x < <(ls)", "ls | mcp_rows x", 'mcp_set x "$(ls | wc -l)"', 'mcp_set x "$(date -d "$1")"')),
-        *((line, False) for line in ('mcp_set x "$(date +%s)"', 'mcp_set x "$(grep -c a f || true)"', 'mcp_set x "$(echo "$1" | tr a b)"', 'mcp_set x "$(wc -c <<<"$1")"')),
-        *((line, False) for line in ('mcp_set x "$(shout a)"', 'mcp_set x "$(ls || mcp_fail gone No.)"', "mcp_set x $((1 + 2))", 'mcp_log info "$(ls)"')),
-        *((line, False) for line in ("set -o pipefail; ls | mcp_rows x", "echo a | mcp_rows x", 'mcp_set x "$(if [[ -f f ]]; then echo a; else echo b; fi)"')),
+        *((line, True) for line in ('mcp_message user "See: $(cat f) $(date)"', 'mcp_link "`cat f`" "`cat g`"', 'mcp_set x "$(<f)" "$(<g)"', "mcp_set x $(($(cat f) + $(cat g)))")),
+        *((line, True) for line in ("mcp_rows x < <(ls)", "mcp_attach <(ls)", 'mcp_set x "$(ls | wc -l)"', 'mcp_set x "$(date -d "$1") $(date)"')),
+        *((line, False) for line in ('mcp_message user "See: $(cat f)"', 'mcp_attach "$(ls)"', 'mcp_set x "$(<f)"', 'mcp_rows x <<<"$(ls)"', "ls | mcp_rows x")),
+        *((line, False) for line in ('mcp_set x "$(date) $(cat f)"', 'set -o pipefail; mcp_set x "$(ls | wc -l)"', 'mcp_set x "$(echo a | jq .)"')),
+        *((line, False) for line in ('mcp_set x "$(date +%s)" "$(ls)"', 'mcp_set x "$(grep -c a f || true)" "$(ls)"', 'mcp_set x "$(echo "$1" | tr a b)" "$(ls)"', 'mcp_set x "$(wc -c <<<"$1")" "$(ls)"')),
+        *((line, False) for line in ('mcp_set x "$(shout a)" "$(ls)"', 'mcp_set x "$(ls || mcp_fail gone No.)" "$(ls)"', "mcp_set x $((1 + 2))", 'mcp_log info "$(ls)"')),
+        *((line, False) for line in ("set -o pipefail; ls | mcp_rows x", "echo a | mcp_rows x", 'mcp_set x "$(if [[ -f f ]]; then echo a; else echo b; fi)" "$(ls)"')),
     ],
 )  # fmt: skip
 def test_which_commands_can_fail(write, line, is_swallowed):

@@ -1,6 +1,6 @@
 """`mcpsh check`: finds the faults of a loaded script."""
 
-from mcpsh.authoring.check import declarations, flow, needs, pitfalls
+from mcpsh.authoring.check import declarations, flow, needs, pitfalls, replay, statuses
 from mcpsh.authoring.check.code import Finding, ScriptCode, silenced_rules
 from mcpsh.loading.script import LoadedScript
 
@@ -15,11 +15,13 @@ def check_script(loaded: LoadedScript, server_name: str | None = None) -> list[F
         *needs.check_requirements(loaded, code),
         *flow.check_flow(loaded, code),
         *pitfalls.check_pitfalls(spec, code),
+        *statuses.check_statuses(code),
+        *replay.check_replay(spec, code),
         *declarations.check_jobs(spec),
         *pitfalls.check_failure_messages(spec, code),
         *declarations.check_client_limits(spec, server_name or spec.header.name),
         *needs.check_shellcheck(loaded, code),
     ]
-    silenced = silenced_rules(loaded, code)
+    silenced = silenced_rules(loaded, code) | set(statuses.repeated_by_shellcheck(code))
     kept = {finding for finding in findings if finding.rule == "load" or (finding.rule, finding.where) not in silenced}
     return sorted(kept, key=lambda finding: (finding.where, finding.rule, finding.cause))

@@ -23,7 +23,7 @@ WARNINGS = (
     *("missing-description", "unused-param", "unserved-tags", "missing-requires", "missing-env", "not-configured"),
     *("misused-param", "key-in-text", "defined-twice", "unmasked-secret"),
     *("pid-in-path", "hidden-failure", "failures-in-description", "failure-wording"),
-    *("unparsed", "unconfined-path", "swallowed-failure"),
+    *("unparsed", "unconfined-path", "swallowed-failure", "masked-status", "early-reader", "effect-before-ask"),
     *("long-timeout", "short-job", "split-concurrency"),
 )
 
@@ -31,6 +31,11 @@ _SYSTEM_FOLDERS = {"bin", "etc", "lib", "lib64", "nix", "opt", "sbin", "snap", "
 _PACKAGE_FOLDERS = {"node_modules", "site-packages", "third_party", "vendor"}
 _PROJECT_MARKERS = (".git", "package.json")
 
+# How `set` or `shopt` turns an option on, with `-` or `s`, or off
+_SETS_OPTION = {
+    "pipefail": re.compile(r"set .*?([-+])\w*o +pipefail|shopt -o?([su])o? .*pipefail"),
+    "errexit": re.compile(r"set (?:.* )?([-+])(?:[a-zA-Z]*e|\w*o +errexit)"),
+}
 _DISABLE_COMMENT = re.compile(r"#\s*mcpsh\s+disable=([\w,-]+)")
 
 
@@ -64,6 +69,7 @@ class ScriptCode(SyntaxTree):
         run_files = set() if loaded.spec.is_legacy else self.serving_files
         top_level = (each.node for each in self.fragments if not each.function and each.path in run_files)
         starts = [name for node in top_level for name in self._mentioned_in(node)]
+        self._run_at_load = {"", *self.reachable(starts)}
         reached = {"", *self.reachable([*(name for tool in tools for name in functions_of(tool)), *starts])}
         self.reached = [each for each in self.fragments if each.function in reached and each.path not in self.libraries]
         unreached = (each for each in self.fragments if each.function not in reached)
@@ -72,6 +78,32 @@ class ScriptCode(SyntaxTree):
     @cached_property
     def assigned_variables(self) -> set[str]:
         return set().union(*(syntax.variables_assigned(each.node) for each in self.fragments))
+
+    def has_option(self, option: str, node: Node, fragment: Fragment) -> bool:
+        """Return whether pipefail or errexit is on at `node`, as its function, a caller or the top level has set it."""
+        settings = [each for each in self._option_settings[option] if _is_in_scope(node, each[1])]
+        own = [is_on for each, at, is_on in settings if each == fragment and at.start_byte < node.start_byte]
+        in_callers = [
+            is_on
+            for each, _, is_on in settings
+            if each.function and each != fragment and is_on and fragment.function in self.reachable([each.function])
+        ]
+        at_load = [is_on for each, _, is_on in settings if each.function in self._run_at_load and each != fragment]
+        return (own or in_callers or at_load or [False])[-1]
+
+    @cached_property
+    def _option_settings(self) -> dict[str, list[tuple[Fragment, Node, bool]]]:
+        """For each option, the commands that set it, and whether they turn it on. The entry script's come last."""
+        fragments = sorted(self.fragments, key=lambda each: each.path == next(iter(self.roots)))
+        commands = [(each, command) for each in fragments for command in syntax.commands(each.node, "set", "shopt")]
+        return {
+            option: [
+                (fragment, command, found[found.lastindex or 0] in "-s")
+                for fragment, command in commands
+                if (found := pattern.match(text_of(command)))
+            ]
+            for option, pattern in _SETS_OPTION.items()
+        }
 
     def own_functions(self, names: Iterable[str]) -> list[Fragment]:
         """Return these functions and all that they call, except those of libraries."""
@@ -97,6 +129,13 @@ class ScriptCode(SyntaxTree):
 def functions_of(tool: ToolSpec) -> list[str]:
     """Return the tool's function and its completers."""
     return [tool.function, *tool.completers.values()]
+
+
+def _is_in_scope(node: Node, setting: Node) -> bool:
+    """Return False if `setting` is made in a subshell that `node` is not in."""
+    subshells = (each for each in syntax.ancestors(setting) if each.type in ("subshell", "command_substitution"))
+    subshell = next(subshells, None)
+    return not subshell or subshell in syntax.ancestors(node)
 
 
 def _is_in_force(definition: Fragment, loaded: LoadedScript) -> bool:

@@ -36,12 +36,10 @@ _POINTS_ELSEWHERE = re.compile(
 def check_pitfalls(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
     """Report code that cannot be parsed, `$$` in a path, and failures that a result helper swallows."""
     yield from _unparsed(spec, code)
-    commands = (each for fragment in code.fragments for each in syntax.commands(fragment.node, "set", "shopt"))
-    has_pipefail = any(re.search(r"-\w*o +pipefail", text_of(command)) for command in commands)
     for fragment in code.checked:
         yield from _pids_in_paths(fragment)
         for helper in syntax.commands(fragment.node, *_RESULT_HELPERS):
-            yield from _swallowed_failures(helper, fragment, code, has_pipefail)
+            yield from _swallowed_failures(helper, fragment, code)
 
 
 def _unparsed(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
@@ -73,23 +71,27 @@ def _pids_in_paths(fragment: Fragment) -> Iterator[Finding]:
             yield Finding("pid-in-path", fragment.locate(node), cause, 'Put it in "$MCP_CALL_TMPDIR".')
 
 
-def _swallowed_failures(helper: Node, fragment: Fragment, code: ScriptCode, has_pipefail: bool) -> Iterator[Finding]:
+def _swallowed_failures(helper: Node, fragment: Fragment, code: ScriptCode) -> Iterator[Finding]:
+    """Report the substitutions whose failure a helper cannot see. It sees only the status of the last `$(…)`."""
     name, outer = name_of(helper), helper.parent
     words = helper.children
     if outer and outer.type == "redirected_statement":
         words = [*words, *outer.children[1:]]
-    for substitution in (each for word in words for each in _substitutions(word)):
+    substitutions = [each for word in words for each in _substitutions(word)]
+    seen = [each for each in substitutions if each.type == "command_substitution"][-1:]
+    for substitution in substitutions:
         last = substitution.named_children[-1:]
-        if last and _can_fail(last[0], code):
-            cause = f"if the substituted command fails, {name} still succeeds"
+        if not (last and _can_fail(last[0], code)):
+            continue
+        writers = syntax.children_of(last[0])[:-1] if last[0].type == "pipeline" else []
+        if _any_can_fail(writers, code) and not code.has_option("pipefail", helper, fragment):
+            cause = f"if a command before the | fails, {name} still succeeds, even under set -e"
+            fix = 'First write `value=$(…) || return` for that command, and then give "$value" to the next one.'
+            yield Finding("swallowed-failure", fragment.locate(substitution), cause, fix)
+        elif substitution not in seen:
+            cause = f"if the substituted command fails, {name} still succeeds, even under set -e"
             fix = f'First write `value=$(…) || return`, and then give "$value" to {name}.'
-            if last[0].type == "pipeline" and not has_pipefail:
-                fix += " A pipeline also needs `set -o pipefail`."
-            yield Finding("swallowed-failure", fragment.locate(substitution), f"{cause}, even under set -e", fix)
-    stages = outer.named_children if name == "mcp_rows" and outer and outer.type == "pipeline" else [helper]
-    if not has_pipefail and _any_can_fail(stages[: stages.index(helper)], code):
-        cause = "if a command before the | fails, mcp_rows still succeeds"
-        yield Finding("swallowed-failure", fragment.locate(helper), cause, "Add `set -o pipefail` to the script.")
+            yield Finding("swallowed-failure", fragment.locate(substitution), cause, fix)
 
 
 def _substitutions(node: Node) -> Iterator[Node]:
