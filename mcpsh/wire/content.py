@@ -9,20 +9,20 @@ from mcpsh.base.jsontext import Json
 
 MODEL_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # the images that model APIs take
 
-# Each file signature is a regex in two parts. The first is enough to guess an attachment's type, and is empty for a
-# type that is guessed only from the file's name. Both must match to confirm a type.
 _SIGNATURES = {
-    "image/png": (rb"\x89PNG\r\n", rb"\x1a\n"),
-    "image/jpeg": (rb"\xff\xd8\xff", b""),
-    "image/gif": (rb"GIF8", rb"[79]a"),
-    "image/webp": (rb"RIFF....WEBP", b""),
-    "image/bmp": (b"", rb"BM....\0\0\0\0"),
-    "image/tiff": (b"", rb"II\*\0|MM\0\*"),
-    "image/heic": (b"", rb"....ftyphei[cx]"),
-    "image/avif": (b"", rb"....ftypavif"),
-    "audio/wav": (rb"RIFF....WAVE", b""),
-    "application/pdf": (rb"%PDF-", b""),
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    "image/bmp": rb"BM....\0\0\0\0",
+    "image/tiff": rb"II\*\0|MM\0\*",
+    "image/heic": rb"....ftyphei[cx]",
+    "image/avif": rb"....ftypavif",
+    "audio/wav": rb"RIFF....WAVE",
+    "application/pdf": rb"%PDF-\d\.\d",
 }
+# An attachment gets one of these types only from its name. A camera's raw file, for one, starts as a TIFF does.
+_GUESSED_BY_NAME = ("image/bmp", "image/tiff", "image/heic", "image/avif")
 _BINARY = "application/octet-stream"
 _TEXT_SUBTYPES = ("json", "xml", "yaml", "toml", "javascript", "sql", "x-sh", "x-shellscript", "csv", "graphql")
 
@@ -71,8 +71,9 @@ def for_a_model(block: Json, uri: str | None) -> Json:
 
 
 def mime_type_of(data: bytes) -> str | None:
-    """Return the MIME type whose whole signature `data` starts with."""
-    return next((kind for kind, parts in _SIGNATURES.items() if re.match(b"".join(parts), data, re.DOTALL)), None)
+    """Return the MIME type whose signature `data` starts with. Of these types, only a PDF can be plain text."""
+    found = next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, data, re.DOTALL)), None)
+    return None if found and found != "application/pdf" and _is_text(data) else found
 
 
 def is_textual(mime_type: str) -> bool:
@@ -89,9 +90,8 @@ def _resource_contents(uri: str, data: bytes, mime_type: str) -> Json:
 def _guess_type(file: str, data: bytes) -> str:
     import mimetypes
 
-    for mime_type, (start, _) in _SIGNATURES.items():
-        if start and re.match(start, data, re.DOTALL):
-            return mime_type
+    if (mime_type := mime_type_of(data)) and mime_type not in _GUESSED_BY_NAME:
+        return mime_type
     return mimetypes.guess_type(file)[0] or ("text/plain" if _is_text(data) else _BINARY)
 
 
