@@ -52,6 +52,7 @@ def test_it_has_what_the_script_needs_and_nothing_that_lies_beside_it(bundle, in
     assert inside() == wanted == set(done.stdout.split("and:")[1].split())
     assert done.stderr.count("Left out") == 3 and "app/data/prod.env" in done.stderr
     assert "nono" not in inside("pyproject.toml") and "pytest" not in inside("pyproject.toml")
+    assert '">=3.11,<3.16"' in inside("pyproject.toml")
     first = (tmp_path / "out.mcpb").read_bytes()
     bundle(files, "app/tools.sh", "--include", "app/data")
     assert (tmp_path / "out.mcpb").read_bytes() == first
@@ -88,6 +89,7 @@ def test_a_sandbox_brings_its_extra_and_its_variables(bundle, inside, tmp_path):
     assert manifest["user_config"]["DATA"]["required"]
     [nono] = [each for each in tomllib.loads(inside("pyproject.toml"))["project"]["dependencies"] if "nono" in each]
     assert "extra" not in nono
+    assert tomllib.loads(inside("pyproject.toml"))["project"]["requires-python"] == ">=3.11,<3.15"
 
 
 def test_a_legacy_server_has_its_core_and_its_lists(bundle, inside, write):

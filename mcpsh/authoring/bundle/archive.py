@@ -24,6 +24,9 @@ from mcpsh.script.specs import Env, ToolSpec
 ENTRY_POINT = "start.py"
 _DISTRIBUTION = "mcpsh-sdk"
 _EXTRA_MARKER = re.compile(r"""(?:;| and) *extra == ["'](\w+)["']$""")
+# uv downloads the newest Python that it may, and one that is too new has no wheels for our compiled libraries.
+_FIRST_PYTHON_UNTESTED = "3.16"
+_FIRST_PYTHON_WITHOUT_NONO = "3.15"
 
 ICON = "icon.png"
 _PNG = "data:image/png;base64,"
@@ -143,10 +146,11 @@ def _pyproject(extras: Collection[str]) -> str:
     except metadata.PackageNotFoundError:
         fix = "Install it with pip, from a path or a git URL."
         raise McpshError("this mcpsh is not installed, so what it needs is unknown", fix) from None
+    too_new = _FIRST_PYTHON_WITHOUT_NONO if "sandbox" in extras else _FIRST_PYTHON_UNTESTED
     project = {
         "name": _DISTRIBUTION,
         "version": base.__version__,
-        "requires-python": installed.metadata["Requires-Python"],
+        "requires-python": f"{installed.metadata['Requires-Python']},<{too_new}",
         "dependencies": list(_requirements(installed.requires or [], extras)),
     }
     building = {"requires": ["hatchling"], "build-backend": "hatchling.build"}
