@@ -68,26 +68,28 @@ def install_command(
         click.echo(snippet)
         if not target.file:
             terminal.remark(f"Nothing was written: {client_name} runs on Windows, outside WSL.", "yellow")
-            _advise([f"Paste this into {client.on_windows}, or give that file's path with --config.", *fresh.advice])
+            _advise([f"Paste this into {client.on_windows}. Or give that file's path with --config.", *fresh.advice])
         return
     try:
-        file = ClientFile(target.file, client.table, client.is_toml)
+        file = ClientFile.of(target)
         old = file.servers.get(name, {})
         if not (force or old == {} or server.matches(old)):
             fix = "Choose a --name, or replace it with --force."
             raise McpshError(f"{target.file} has another server called {name}", fix)
         draft = fresh if force else server.draft(scripts, old)
-        if draft.content == old:
+        if draft.content == old and not (file.repairs or target.replaces):
             click.echo(f"{name} is already in {target.file}. Nothing changed.")
         else:
             backup = files.replace_with_backup(target.file, file.with_server(name, draft.content))
             click.echo(f"Wrote {name} to {target.file}. Restart {client_name}.")
+            if file.repairs:
+                click.echo(f"Also {' and '.join(file.repairs)}, as {client_name} could not have read the file.")
             if backup:
                 click.echo(f"The old file is kept as {backup}.")
     except (OSError, ValueError) as error:
         click.echo(snippet)
         fix = "Mend the file, or paste the snippet above into it."
-        raise McpshError(f"{target.file} was left untouched: {error}", fix) from None
+        raise McpshError(f"{target.replaces or target.file} was left untouched: {error}", fix) from None
     if draft.kept:
         click.echo(f"Kept from the earlier entry: {shlex.join(draft.kept)}. --force starts afresh.")
     _advise(draft.advice)

@@ -305,3 +305,70 @@ def test_under_wsl_a_windows_client_gets_an_entry_that_enters_it(install, tmp_pa
     assert "Nothing changed" in install(*words, WSL_DISTRO_NAME="Ubuntu").stdout
     assert entry_in(words[2].read_text(), "claude-desktop")["args"] == [*entry["args"], "--read-only"]
     assert "wsl.exe" not in install("codex", "--print", WSL_DISTRO_NAME="Ubuntu").stdout
+
+
+OTHER = '{"mcpServers": {"other": {"command": "é, ]"%s}}}'
+
+
+@pytest.mark.parametrize(
+    ("client", "before", "said"),
+    [
+        ("claude-desktop", (OTHER % "").encode("utf-8-sig"), "removed a byte order mark"),
+        ("claude-code", (OTHER % ",\n").encode(), "removed trailing commas"),
+        ("gemini", (OTHER % ",").encode("utf-8-sig"), "a byte order mark and removed trailing commas"),
+        ("cursor", (OTHER % "").encode("utf-16"), "changed UTF-16 to UTF-8"),
+        ("vscode", (OTHER % "").encode("utf-16-be"), "changed UTF-16 to UTF-8"),
+    ],
+)
+def test_a_file_that_the_client_could_not_read_is_repaired(install, write, client, before, said):
+    path = write(before, CLIENTS[client][0])
+    assert said in install(client).stdout
+    after = json.loads(path.read_bytes().decode())
+    assert after["mcpServers"]["other"] == {"command": "é, ]"} and "mine" in after[CLIENTS[client][1]]
+    assert path.with_name(f"{path.name}.bak").read_bytes() == before
+    assert "Nothing changed" in install(client).stdout
+
+
+@pytest.mark.parametrize(("client", "encoding"), [("claude-desktop", "utf-8-sig"), ("codex", "utf-16")])
+def test_it_is_repaired_even_if_it_has_the_entry(install, tmp_path, client, encoding):
+    install(client)
+    path = tmp_path / CLIENTS[client][0]
+    good = path.read_bytes()
+    path.write_bytes(good.decode().encode(encoding))
+    install(client)
+    assert path.read_bytes() == good
+
+
+@pytest.mark.parametrize(
+    ("before", "cause"),
+    [
+        (b'{\n"url": "http://a" // mine\n}', "line 2 has a comment"),
+        (b'{\n\n"a": "caf\xe9"}', "line 3 is not UTF-8"),
+        (b'{"a": Infinity}', "Infinity, which JSON does not allow"),
+    ],
+)
+def test_what_cannot_be_repaired_is_named(install, write, before, cause):
+    path = write(before, CLIENTS["claude-desktop"][0])
+    assert cause in install("claude-desktop", status=2).stderr and path.read_bytes() == before
+
+
+@pytest.mark.parametrize("existing", [[], ["usual"], ["private"], ["usual", "private"]])
+def test_claude_desktop_from_the_store_has_a_file_of_its_own(install, write, tmp_path, existing):
+    package = "ada/AppData/Local/Packages/Claude_abc/LocalCache"
+    (tmp_path / package).mkdir(parents=True)
+    name = "Roaming/Claude/claude_desktop_config.json"
+    files = {"usual": f"ada/AppData/{name}", "private": f"{package}/{name}"}
+    for each in existing:
+        write(json.dumps({"mcpServers": {each: {}}}), files[each])
+    usual, private = (tmp_path / each for each in files.values())
+    assert str(private) in install("claude-desktop", "--config", usual, WSL_DISTRO_NAME="Ubuntu").stdout
+    assert json.loads(private.read_text())["mcpServers"].keys() == {"mine", *existing[-1:]}
+    assert not usual.exists() or "mine" not in usual.read_text()
+    assert "Nothing changed" in install("claude-desktop", "--config", usual, WSL_DISTRO_NAME="Ubuntu").stdout
+    assert r"Packages\Claude_*\LocalCache" in install("claude-desktop", WSL_DISTRO_NAME="Ubuntu").stderr
+
+
+def test_without_that_package_the_usual_file_is_written(install, tmp_path):
+    usual = tmp_path / "ada/AppData/Roaming/Claude/claude_desktop_config.json"
+    install("claude-desktop", "--config", usual, WSL_DISTRO_NAME="Ubuntu")
+    assert entry_in(usual.read_text(), "claude-desktop")["command"] == "wsl.exe"

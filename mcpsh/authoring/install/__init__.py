@@ -34,7 +34,7 @@ class LocalServer:
         """Adopt the folder and settings of an existing entry, found by its script: only a load gives the name."""
         client, file = self._target.client, self._target.file
         with suppress(OSError, ValueError):  # reported later, where there is a snippet to go with it
-            for key, old in ClientFile(file, client.table, client.is_toml).servers.items() if file else ():
+            for key, old in ClientFile.of(self._target).servers.items() if file else ():
                 if (not name or key == client.name_for(name)) and self.matches(old):
                     self.config = self._existing(old).applied_to(self.config, self._given)
                     return

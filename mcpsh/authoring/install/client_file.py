@@ -1,16 +1,16 @@
 """Edits a client's config file, in TOML or in JSON with comments, and leaves the rest of the file as it is."""
 
-import codecs
 import json
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
+from mcpsh.authoring.install.clients import BOM, COMMENTS, TRAILING_COMMAS, InstallTarget
 from mcpsh.base.jsontext import Json
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -34,18 +34,30 @@ class _Member(NamedTuple):
 
 
 class ClientFile:
-    """A client's config file. Its methods raise ValueError or OSError if the file cannot be understood."""
+    """A client's config file. Its methods raise ValueError or OSError if the file cannot be understood.
 
-    def __init__(self, path: Path, table: str, is_toml: bool) -> None:
+    What the client could not read is repaired if that loses nothing. `repairs` says how.
+    """
+
+    def __init__(self, path: Path, table: str, is_toml: bool, accepts: Collection[str] = ()) -> None:
         self._table = table
         self._is_toml = is_toml
-        data = path.read_bytes() if path.exists() else b""
-        self._bom = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
-        self._text = data.decode("utf-8-sig")
+        self._encoding = "utf-8"
+        self.repairs: list[str] = []
+        self._text = self._decode(path.read_bytes() if path.exists() else b"", accepts)
         self._content = self._load(self._text)
+        if not is_toml:
+            self._fit_json(accepts)
         if not isinstance(self._content, dict) or not isinstance(self._content.get(table, {}), dict):
             raise ValueError(f"it is not an object with an object under {table!r}")
         self.servers: Json = self._content.get(table, {})
+
+    @classmethod
+    def of(cls, target: InstallTarget) -> "ClientFile":
+        """Read the file of a target that has one."""
+        path, client = target.replaces or target.file, target.client
+        assert path
+        return cls(path, client.table, client.is_toml, client.accepts)
 
     def with_server(self, name: str, entry: Json) -> bytes:
         """Return the file's content with this entry added or replaced."""
@@ -54,7 +66,33 @@ class ClientFile:
             text = text.replace("\r\n", "\n").replace("\n", "\r\n")
         if self._load(text) != {**self._content, self._table: {**self.servers, name: entry}}:
             raise ValueError("it is laid out in a way that cannot be edited safely")
-        return self._bom + text.encode()
+        return text.encode(self._encoding)
+
+    def _decode(self, data: bytes, accepts: Collection[str]) -> str:
+        encoding = json.detect_encoding(data)  # Windows PowerShell saves UTF-16, or UTF-8 with a byte order mark
+        if encoding == "utf-8-sig" and BOM in accepts:
+            self._encoding = encoding
+        elif encoding != "utf-8":
+            self.repairs.append(
+                f"removed {BOM}" if encoding == "utf-8-sig" else f"changed {encoding[:6].upper()} to UTF-8"
+            )
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError as error:
+            line = error.object[: error.start].count(b"\n") + 1
+            raise ValueError(f"line {line} is not UTF-8 text, and the client reads only that") from None
+
+    def _fit_json(self, accepts: Collection[str]) -> None:
+        """Remove the trailing commas that the client would reject. Comments are the user's to remove."""
+        uncommented = _blank_out(_COMMENT, self._text)
+        if COMMENTS not in accepts and uncommented != self._text:
+            lines = enumerate(zip(self._text.split("\n"), uncommented.split("\n"), strict=True), 1)
+            line = next(number for number, (written, blanked) in lines if written != blanked)
+            raise ValueError(f"line {line} has a comment, and the client reads only strict JSON")
+        commas = {found.start() for found in re.finditer(_TRAILING_COMMA, uncommented, re.DOTALL) if not found[1]}
+        if commas and TRAILING_COMMAS not in accepts:
+            self._text = "".join(character for index, character in enumerate(self._text) if index not in commas)
+            self.repairs.append(f"removed {TRAILING_COMMAS}")
 
     def _load(self, text: str) -> Any:
         try:
@@ -91,7 +129,11 @@ def snippet(table: str, name: str, entry: Json, is_toml: bool) -> str:
 def loads(text: str) -> Any:
     """Parse JSON that may have comments and trailing commas."""
     strict = _strict_json(text)
-    return json.loads(strict) if strict.strip() else {}
+    return json.loads(strict, parse_constant=_refuse_constant) if strict.strip() else {}
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it has the value {name}, which JSON does not allow")
 
 
 def with_value(text: str, path: list[str], value: Any) -> str:

@@ -13,6 +13,9 @@ from mcpsh.base.jsontext import Json
 _WSL = "wsl.exe"
 _WINDOWS_PATH = re.compile(r"^/mnt/[a-z]/|/AppData/")
 
+# What a config file may have beyond plain UTF-8 and strict JSON
+BOM, COMMENTS, TRAILING_COMMAS = "a byte order mark", "comments", "trailing commas"
+
 
 class ClientTimeout(NamedTuple):
     """The key of an entry that says how long the client waits for a call."""
@@ -40,6 +43,8 @@ class ClientApp(NamedTuple):
     gives_up_at: int | None = None  # its timeout in seconds, if that cannot be changed
     splits_names: bool = False  # whether it splits a server's name at a _
     on_windows: str | None = None  # its file, if it is a Windows program that does not look inside WSL
+    package: str | None = None  # a glob for its Windows package, which has a private copy of %APPDATA%
+    accepts: tuple[str, ...] = ()  # those of BOM, COMMENTS and TRAILING_COMMAS that it can read
 
     @property
     def is_toml(self) -> bool:
@@ -64,7 +69,9 @@ CLIENTS = {
         lambda: _app_config() / "Claude/claude_desktop_config.json",
         url_key=None,
         gives_up_at=60,
-        on_windows=r"%APPDATA%\Claude\claude_desktop_config.json",
+        on_windows=r"%LOCALAPPDATA%\Packages\Claude_*\LocalCache\Roaming\Claude\claude_desktop_config.json"
+        r" if you have that folder, or else into %APPDATA%\Claude\claude_desktop_config.json",
+        package="Claude_*",
     ),
     "claude-code": ClientApp(
         lambda: _folder("CLAUDE_CONFIG_DIR", Path.home()) / ".claude.json",
@@ -82,6 +89,7 @@ CLIENTS = {
         expands=r"\$\{",
         workspace="${workspaceFolder}",
         on_windows=r"%USERPROFILE%\.cursor\mcp.json",
+        accepts=(COMMENTS,),
     ),
     "vscode": ClientApp(
         lambda: _app_config() / "Code/User/mcp.json",
@@ -93,6 +101,7 @@ CLIENTS = {
         expands=r"\$\{",
         workspace="${workspaceFolder}",
         on_windows=r"%APPDATA%\Code\User\mcp.json",
+        accepts=(BOM, COMMENTS, TRAILING_COMMAS),
     ),
     "codex": ClientApp(
         lambda: _folder("CODEX_HOME", Path.home() / ".codex") / "config.toml",
@@ -109,6 +118,7 @@ CLIENTS = {
         expands=r"\$(?=[{\w])",
         timeout=ClientTimeout("timeout", 1000, 600),
         splits_names=True,  # its policies then silently miss the server's tools
+        accepts=(COMMENTS,),
     ),
     "opencode": ClientApp(
         lambda: _xdg_config() / "opencode/opencode.json",
@@ -120,6 +130,7 @@ CLIENTS = {
         reference="{env:%s}",
         expands=r"\{(?:env|file):",
         timeout=ClientTimeout("timeout", 1000, 60),
+        accepts=(COMMENTS, TRAILING_COMMAS),
     ),
 }
 
@@ -131,6 +142,7 @@ class InstallTarget(NamedTuple):
     file: Path | None  # None if the file is on Windows, and the user has not said where
     project: Path | None = None  # the folder of a portable entry
     distribution: str | None = None  # the WSL distribution, if the client runs outside it
+    replaces: Path | None = None  # a file that `file` will hide from the client, and whose content it starts with
 
     def word_for(self, path: Path) -> str:
         """Return the path as the entry spells it: absolute, or from the project's folder if the entry is portable."""
@@ -185,8 +197,26 @@ def choose_target(name: str, file: Path | None, is_portable: bool) -> InstallTar
     distribution = client.on_windows and os.environ.get("WSL_DISTRO_NAME")
     # An editor that is connected to WSL reads a project's file in there, and starts its servers in there.
     if distribution and not (file and client.in_project and not _WINDOWS_PATH.search(str(file))):
+        if file and (private := _in_package(file, client)):
+            return InstallTarget(
+                client, private, distribution=distribution, replaces=None if private.exists() else file
+            )
         return InstallTarget(client, file, distribution=distribution)
     return InstallTarget(client, file or _existing_variant(client.config()).resolve())
+
+
+def _in_package(file: Path, client: ClientApp) -> Path | None:
+    """Return the file that a client from the Microsoft Store reads in place of one under %APPDATA%."""
+    found = re.fullmatch(r"(.*/AppData)/Roaming/(.+)", str(file), re.IGNORECASE)
+    if not (found and client.package):
+        return None
+    packages = sorted(Path(found[1], "Local/Packages").glob(f"{client.package}/LocalCache"))
+    files = [package / "Roaming" / found[2] for package in packages]
+    files = [each for each in files if each.exists()] or files
+    if len(files) > 1:
+        fix = f"Give one of these with --config: {', '.join(map(str, files))}"
+        raise McpshError("the client has several packages, and each has a file of its own", fix)
+    return files[0].resolve() if files else None
 
 
 def plain_name(name: str) -> str:
