@@ -51,6 +51,10 @@ class ScriptError(McpshError):
         self.diagnostics = diagnostics
 
 
+class SandboxWidened(McpshError):
+    """A script was not loaded again, because it now asks for more than its sandbox allows."""
+
+
 class ParseError(Exception):
     """An invalid tag, setting or helper call. The code that catches it adds the location, with `at`."""
 

@@ -24,6 +24,7 @@ from mcpsh.shell.process import BashProcess
 
 if TYPE_CHECKING:
     from mcpsh.loading.main_loop import MainLoop
+    from mcpsh.sandbox.confinement import Sandbox
 
 _BASH_ERROR = rf"(?P<file>.+?): {BASH_ERROR_PLACE}(?P<said>.*)"
 _ANY_SOURCE = r".*(?:\bsource|(?<!\S)\.)\s"
@@ -39,6 +40,7 @@ class Loader:
 
     def __init__(self, script: ScriptConfig, config: Config, redactor: Redactor) -> None:
         self.path = script.path.absolute()
+        self.sandbox: Sandbox | None = None  # that of the load in service, which the next one may not widen
         self._script = script._replace(path=self.path)
         self._config = config
         self._redactor = redactor
@@ -101,7 +103,7 @@ class Loader:
     def _start(self, content: bytes | None, as_legacy: bool | None) -> StartedScript:
         content = text.read_bytes(self.path, "the script") if content is None else content
         try:
-            return start_script(self._script, self._config, content, as_legacy)
+            return start_script(self._script, self._config, content, as_legacy, self.sandbox)
         except ScriptError:  # its message may quote a secret
             source = SourceFile(self.path, text.decode(content))
             self._add_secrets(reader.settings_anywhere(source), self._config.environment_of(self._script))

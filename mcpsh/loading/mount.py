@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from mcpsh.base.errors import McpshError, ShuttingDown
+from mcpsh.base.errors import McpshError, SandboxWidened, ShuttingDown
 from mcpsh.base.log import Log
 from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.loading.loader import Loader, check_edits
@@ -62,7 +62,7 @@ class Mount:
         if not self.is_live:
             async with self._loading:
                 if not (self.is_live or self._is_stopping):
-                    await self._replace()
+                    await self._revive()
         if self._is_stopping:
             raise ShuttingDown
         return self.script
@@ -98,6 +98,15 @@ class Mount:
         self._is_stopping = True
         await uninterrupted(asyncio.gather(*map(self._close, list(self._open))))
 
+    async def _revive(self) -> None:
+        """Replace a shell that has died. If the file now asks for a wider sandbox, load the version that was served."""
+        try:
+            await self._replace()
+        except SandboxWidened as error:
+            message = "the changed script does not load; serving the last good version"
+            self._log.write(logging.ERROR, message, detail=str(error))
+            await self._replace(self.script.content)
+
     async def _replace(self, content: bytes | None = None) -> None:
         script = await self._loader.load(content)
         try:
@@ -111,6 +120,7 @@ class Mount:
 
     def _adopt(self, script: LoadedScript) -> LoadedScript:
         self._open[script] = None
+        self._loader.sandbox = script.sandbox
         script.shell.exited.add_done_callback(partial(self._on_death, script))
         script.shell.prepare_worker()
         script.shell.listen(partial(self._on_output, script))

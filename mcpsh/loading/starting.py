@@ -33,11 +33,16 @@ class StartedScript(NamedTuple):
 
 
 def start_script(
-    script: ScriptConfig, config: Config, content: bytes | None = None, as_legacy: bool | None = None
+    script: ScriptConfig,
+    config: Config,
+    content: bytes | None = None,
+    as_legacy: bool | None = None,
+    previous: "Sandbox | None" = None,
 ) -> StartedScript:
     """Start bash on a script, or on `content` in its place. Raises McpshError, and then nothing has run.
 
     Main guards must fire in a legacy server and in no other. Without `as_legacy`, that is guessed from the text.
+    A reload may not have a wider sandbox than the `previous` one.
     """
     path = script.path.absolute()
     content = text.read_bytes(path, "the script") if content is None else content
@@ -55,6 +60,8 @@ def start_script(
 
         sandbox = Sandbox(sandbox_tags, source, script, config, environment, bash)
         environment = sandbox.environment
+    if previous:
+        previous.check_successor(sandbox, source.path)
     launch = Launch(source.path, content, bash, config.cwd, environment, legacy.MAIN_LOOP, as_legacy, sandbox)
     return StartedScript(source, Spawned(launch), sandbox)
 

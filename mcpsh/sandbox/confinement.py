@@ -14,7 +14,7 @@ from functools import cache, reduce
 from pathlib import Path
 
 from mcpsh.base import text
-from mcpsh.base.errors import Diagnostic, Location, ParseError, ScriptError
+from mcpsh.base.errors import Diagnostic, Location, ParseError, SandboxWidened, ScriptError
 from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.sandbox import kernel, launcher, paths, policy
 from mcpsh.sandbox.paths import Resolver, open_plainly
@@ -59,6 +59,7 @@ class Sandbox:
         self.environment = paths.kept_environment(inherited, [*script.env, *(env.name for env in settings)])
         self._withheld = {name for name, value in inherited.items() if value} - self.environment.keys()
         self._cwd = config.cwd
+        self._declaration = tags, source, script, config, dict(inherited), bash
         self._proxy: _Proxy | None = None
         self._folder: list[Path] = []  # the shell's private folder, once it has one
         from_operator = [words for words in (config.settings.sandbox, script.sandbox) if words is not None]
@@ -88,6 +89,30 @@ class Sandbox:
 
     def __str__(self) -> str:
         return " ".join(self.policy.words())
+
+    def check_successor(self, new: "Sandbox | None", path: Path) -> None:
+        """Raise SandboxWidened if `new`, the sandbox of a reload from `path`, allows more than this one."""
+        fix = "Undo that edit, or restart the server to allow it."
+        if not new:
+            raise SandboxWidened(f"{path}: its @sandbox is gone, and a reload never widens a sandbox", fix)
+        added = new._grants().beyond(self._grants())
+        if added.read or added.write:
+            # A path is not new if the old declaration leads to it now, as when a link points to the next release.
+            with suppress(ScriptError):
+                added = added.beyond(self._declared_again(path)._grants())
+        if words := [*added.words(), *(f"@env {name}" for name in sorted(self._withheld & new.environment.keys()))]:
+            cause = f"{path}: the edit adds {text.shorten(' '.join(words), 500)}, and a reload never widens a sandbox"
+            raise SandboxWidened(cause, fix)
+
+    def _grants(self) -> Policy:
+        """Return the policy with every path that can be read, those of programs included."""
+        return self.policy._replace(read=self._readable)
+
+    def _declared_again(self, path: Path) -> "Sandbox":
+        """Return the sandbox that this one's script would get now, if its text were at `path`."""
+        tags, source, script, config, inherited, bash = self._declaration
+        moved = SourceFile(path, "\n".join(source.lines))
+        return Sandbox(tags, moved, script, config, inherited | {"MCP_SCRIPT_DIR": str(path.parent)}, bash)
 
     def wrap(
         self, command: list[str], environment: Mapping[str, str], folder: str

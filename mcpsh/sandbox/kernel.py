@@ -4,6 +4,7 @@ import ctypes
 import errno
 import json
 import os
+import re
 import struct
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,18 @@ from mcpsh.sandbox.policy import Policy
 
 SYSTEM: str = sys.platform  # tests change it, to run the macOS code on Linux
 _LANDLOCK_CREATE_RULESET, _ASK_FOR_VERSION = 444, 1
+_SCOPE_SIGNAL, _ABI_WITH_SIGNALS = 2, 6
+
+# Common systems whose kernel may be too old: a pattern for what `uname -rv` says, a name, and how to get a newer one
+_SYSTEMS = (
+    (r"(?i)microsoft", "WSL2", "Run `wsl --update` in Windows, and restart WSL."),
+    (r"\.el9", "RHEL 9", "RHEL 10 has such a kernel."),
+    (r"Ubuntu", "Ubuntu", "On Ubuntu 24.04, install linux-generic-hwe-24.04 and reboot."),
+)
+_ACCEPT_SIGNALS = (
+    "To accept those and keep the rest of the sandbox, add the key signals, as in `# @sandbox signals`."
+    " If --sandbox or a .toml file gives a policy, add it there too."
+)
 
 _MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # seccomp's AUDIT_ARCH values
 # Each system call's number on those two machines
@@ -68,8 +81,14 @@ def is_macos() -> bool:
 
 
 def landlock_abi() -> int:
-    """Return the kernel's Landlock version, or 0 if it has none."""
-    found: int = ctypes.CDLL(None).syscall(_LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), _ASK_FOR_VERSION)
+    """Return the version of Landlock that the kernel has in full, or 0 if it has none."""
+    syscall = ctypes.CDLL(None).syscall
+    found: int = syscall(_LANDLOCK_CREATE_RULESET, None, ctypes.c_size_t(0), _ASK_FOR_VERSION)
+    if found >= _ABI_WITH_SIGNALS:  # RHEL 9.7 reports 6, and yet refuses the rule for signals
+        rules = struct.pack("QQQ", 0, 0, _SCOPE_SIGNAL)
+        if (descriptor := syscall(_LANDLOCK_CREATE_RULESET, rules, ctypes.c_size_t(len(rules)), 0)) < 0:
+            return _ABI_WITH_SIGNALS - 1
+        os.close(descriptor)
     return max(0, found)
 
 
@@ -83,18 +102,22 @@ def check_kernel(policy: Policy) -> None:
             f"the sandbox needs macOS or 64-bit Linux on x86 or ARM, and this is {system.sysname} on {system.machine}"
         )
         raise ParseError(cause, "Serve the script in a Linux container or virtual machine.")
+    known = (row[1:] for row in _SYSTEMS if re.search(row[0], f"{system.release} {system.version}"))
+    name, upgrade = next(known, ("this system", ""))
+    subject = f"the kernel of {name}, Linux {system.release},"
     if not (abi := landlock_abi()):
         fix = "Use Linux 6.12 or later with landlock in its lsm= list. A container must allow Landlock's system calls."
-        raise ParseError("the sandbox needs Landlock, which this kernel does not offer", fix)
+        raise ParseError(f"the sandbox needs Landlock, which {subject} does not offer", f"{fix} {upgrade}".rstrip())
     has_ports = bool(policy.hosts or policy.ports) and not policy.any_network
     for is_needed, min_abi, linux, what, alternative in (
         (True, 3, "6.2", "protect files from being truncated", ""),
-        (has_ports, 4, "6.7", "limit the network to hosts or ports", ", or allow no network or net=*"),
-        (not policy.signals, 6, "6.12", "stop signals to other processes", ", or accept those with the key signals"),
+        (has_ports, 4, "6.7", "limit the network to hosts or ports", "Allow no network, or all of it with net=*."),
+        (not policy.signals, _ABI_WITH_SIGNALS, "6.12", "stop signals to other processes", _ACCEPT_SIGNALS),
     ):
         if is_needed and abi < min_abi:
-            cause = f"this kernel's Landlock is version {abi}, and the sandbox needs {min_abi} to {what}"
-            raise ParseError(cause, f"Use Linux {linux} or later{alternative}.")
+            cause = f"{subject} cannot {what}: the sandbox needs Landlock {min_abi} for that, and it has {abi}"
+            use = f"{alternative} Or use" if alternative else "Use"
+            raise ParseError(cause, f"{use} Linux {linux} or later. {upgrade}".rstrip())
 
 
 def find_nono() -> Path:

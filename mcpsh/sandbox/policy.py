@@ -55,6 +55,18 @@ class Policy(NamedTuple):
             self.signals and other.signals,
         )
 
+    def beyond(self, other: "Policy") -> "Policy":
+        """Return the grants that `other` does not allow. Both must be resolved."""
+        return Policy(
+            tuple(path for path in self.read if not covers(other.read + other.write, path)),
+            tuple(path for path in self.write if not covers(other.write, path)),
+            frozenset(host for host in self.hosts if not other.allows_host(host)),
+            frozenset(port for port in self.ports if not other.allows_port(port)),
+            self.any_network and not other.any_network,
+            self.unix and not other.unix,
+            self.signals and not other.signals,
+        )
+
     def allows_host(self, host: str) -> bool:
         suffixes = tuple(each[1:] for each in self.hosts if each.startswith("*"))
         return self.any_network or host in self.hosts or host.endswith(suffixes)

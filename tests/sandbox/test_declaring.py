@@ -1,14 +1,15 @@
 """How a sandbox is declared, and all that stops the load."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from mcpsh.base.errors import ScriptError
-from mcpsh.sandbox import policy
+from mcpsh.base.errors import ParseError, ScriptError
+from mcpsh.sandbox import kernel, policy
 from mcpsh.script import guards
 from mcpsh.script.scanner import SourceFile
 from tests.support import sandbox_kernel
@@ -190,6 +191,39 @@ def test_a_legacy_server(place):
 def test_older_kernels(place, abi, words, said):
     done = place.run_as_user(sandbox_kernel.wrapper(abi), "list", place.script(f"# @sandbox {words}"))
     assert done.returncode == 2 and said in done.stderr
+
+
+def test_a_kernel_that_claims_to_confine_signals_and_cannot(place):
+    if os.getuid() and Path("/proc/sys/kernel/yama").exists():
+        pytest.skip("needs root, to read the rules that another process gives the kernel")
+
+    def run(words):
+        script = place.script(f"# @sandbox {words}")
+        return place.run_as_user(
+            sandbox_kernel.wrapper(sandbox_kernel.RHEL), "call", script, "run", "code=cat {in,out}/file"
+        )
+
+    assert "`# @sandbox signals`" in run("read=in").stderr
+    done = run("read=in signals")
+    assert "given" in done.stdout and "policy_blocked" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("release", "version", "abi", "said"),
+    [
+        ("6.8.0-51-generic", "#52-Ubuntu SMP", 4, ["kernel of Ubuntu", "linux-generic-hwe-24.04"]),
+        ("6.6.87.2-microsoft-standard-WSL2", "#1 SMP", 3, ["kernel of WSL2", "wsl --update"]),
+        ("5.14.0-611.5.1.el9_7.x86_64", "#1 SMP", 5, ["kernel of RHEL 9", "RHEL 10"]),
+        ("6.10.0", "#1 SMP", 5, ["Linux 6.10.0", "Linux 6.12 or later"]),
+    ],
+)
+def test_a_refusal_names_the_system_and_the_way_on(monkeypatch, release, version, abi, said):
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "host", release, version, "x86_64")))
+    monkeypatch.setattr(kernel, "landlock_abi", lambda: abi)
+    with pytest.raises(ParseError) as refused:
+        kernel.check_kernel(policy.Policy())
+    assert said[0] in refused.value.cause and said[1] in refused.value.fix and "@sandbox signals" in refused.value.fix
+    kernel.check_kernel(policy.Policy(signals=True))
 
 
 def test_without_the_extra_and_without_a_sandbox(place):

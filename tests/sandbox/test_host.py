@@ -134,14 +134,14 @@ def test_a_link_that_the_script_made_does_not_become_a_grant(place):
 
 
 def test_a_new_shell_is_confined_too(place):
-    with place.serve(place.script(), "--watch") as server:
+    with place.serve(place.script("# @sandbox read=in"), "--watch") as server:
         shell, folder = server.run("echo $$ $__mcpsh_folder").text.split()
         os.rename(folder, server.folder / "gone")  # what a system cleaner does, but in one step
-        assert server.run("cat in/file").code == "policy_blocked"
+        assert server.run("cat outside/file").code == "policy_blocked"
         eventually(lambda: not is_alive(shell))
-        (place / "app/new").write_text(f"# @sandbox read=in\n\n{RUN}")
+        (place / "app/new").write_text(f"# @sandbox\n\n{RUN}")
         (place / "app/new").replace(place / "app/tools.sh")
-        eventually(lambda: not server.run("cat in/file")["isError"])
+        eventually(lambda: server.run("cat in/file")["isError"])
         assert server.run("cat outside/file").code == "policy_blocked"
 
 
