@@ -108,10 +108,9 @@ __mcpsh_discard_output() {
 }
 
 __mcpsh_take_orders_from() {
-  [[ -p $1 ]] || builtin exit 0
   exec 56<&- # on its own: bash 3.2 undoes an exec that replaces an open descriptor above 9
   # shellcheck disable=SC2094  # opened both ways for a moment, so that the one-way open cannot block
-  exec 55<>"$1" 56<"$1" 55>&-
+  exec 55<>"$1" 56<"$1" 55>&- && [[ -p $1 ]] || builtin exit 0
 }
 
 # Fork one worker after another, and report how each ends. Each command here costs every call. The worker is
@@ -132,12 +131,11 @@ __mcpsh_run_slot() {
       '') builtin exit 0 ;;
       *) __mcpsh_read -n 1 -u 56 __mcpsh_lines; builtin continue ;; # that was for a worker that was killed
     esac
-    # Where a cleaner has deleted a FIFO, a redirection would make a plain file in its place.
-    [[ -p $1.out && -p $1.err && -f $1.request ]] || builtin exit 0
     builtin set -m
     (
       # With exec: bash 3.2 would undo other redirections between an `exit` and the EXIT trap.
-      exec >|"$1.out" 2>|"$1.err" 55<"$1.request"
+      # Where a cleaner has deleted a FIFO, the redirection makes a plain file in its place.
+      exec 55<"$1.request" >|"$1.out" 2>|"$1.err" && [[ -p $1.out && -p $1.err ]] || builtin exit 0
       __mcpsh_before_4_4 __mcpsh_fix_old_worker
       __mcpsh_worker=${BASHPID:-$__mcpsh_pid} __mcpsh_no_background=$!
       builtin trap 'builtin exit 143' TERM # before 4.0 a subshell skips its EXIT trap when a signal kills it
