@@ -56,6 +56,7 @@ __mcpsh_prepare_loop() {
 
 __mcpsh_prepare_loop
 # Opening the FIFO both ways first keeps the one-way open from blocking. The host holds it open for writing too.
+# shellcheck disable=SC2094
 exec 56<>"$__mcpsh_folder/call-$__mcpsh_call.stdin" 55<"$__mcpsh_folder/call-$__mcpsh_call.stdin" 56>&- 58>&2 <&55
 (exec >|"$__mcpsh_folder/call-$__mcpsh_call.stdin" 2>/dev/null 55<&- 58>&-; builtin printf %s "$__mcpsh_requests" &)
 "$__mcpsh_takeover" ${__mcpsh_loop_arguments[@]+"${__mcpsh_loop_arguments[@]}"}
