@@ -8,6 +8,7 @@ import base64
 import json
 import re
 import time
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from mcpsh.script.specs import ToolSpec
 
 MAX_ROUNDS = 50
 LIFETIME_SECONDS = 600  # of an open question
+_MAX_USED_STATES = 100_000
 CONFIRM, ASK = "@confirm", "@ask"
 _ELICIT = "elicitation/create"
 # Each method has the client capability that it needs, the params that it needs, and its result's main field.
@@ -56,6 +58,11 @@ class Question:
         self._field: Param | None = None
         params.check_variable_name(self.name)
         self.method, self._params = self._raw_request() if helper == "mcp_request" else self._form()
+
+    @property
+    def asks_for_consent(self) -> bool:
+        """Whether it is a tag's question or a yes or no, whose answer is more than a value."""
+        return self.helper == ASK or bool(self._field and self._field.schema["type"] == "boolean")
 
     def request(self, redactor: Redactor) -> Json:
         """Return the `method` and the masked `params` to send."""
@@ -217,11 +224,36 @@ class BadState(Exception):
     """A `requestState` cannot be used. The message completes "The requestState …"."""
 
 
+class StateId(NamedTuple):
+    """What tells one `requestState` from all others, and when it expires."""
+
+    nonce: str
+    expires: int
+
+
+class UsedStates:
+    """The states that this process has taken back. It refuses any that is as old as one that it has forgotten."""
+
+    def __init__(self) -> None:
+        self._expiries: OrderedDict[str, int] = OrderedDict()
+        self._forgotten_until = 0
+
+    def use(self, state: StateId) -> bool:
+        """Mark a state as used. Return False if it may have been used before."""
+        if state.nonce in self._expiries or state.expires <= self._forgotten_until:
+            return False
+        expiries = self._expiries
+        while expiries and (len(expiries) >= _MAX_USED_STATES or next(iter(expiries.values())) < time.time()):
+            self._forgotten_until = max(self._forgotten_until, expiries.popitem(last=False)[1])
+        expiries[state.nonce] = state.expires
+        return True
+
+
 def seal(elicitation: Elicitation, key: bytes, request: Json) -> str:
     """Return the `requestState` for an elicitation: encrypted, expiring, and good only for `request`.
 
     The client must be taken for an attacker here (MCP 2026-07-28 basic/patterns/mrtr). It cannot read the state, so
-    questions and answers travel whole, and a replica needs nothing but the key.
+    questions and answers travel whole, and any replica that has the key can go on from them.
     """
     state = {
         "expires": int(time.time()) + LIFETIME_SECONDS,
@@ -234,8 +266,8 @@ def seal(elicitation: Elicitation, key: bytes, request: Json) -> str:
     return ".".join(base64.urlsafe_b64encode(part).decode() for part in (sealed.ciphertext, sealed.nonce))
 
 
-def unseal(sealed: str, key: bytes, request: Json) -> Elicitation:
-    """Return the elicitation in a `requestState`. Raises BadState."""
+def unseal(sealed: str, key: bytes, request: Json) -> tuple[Elicitation, StateId]:
+    """Return the elicitation in a `requestState`, and the state's id. Raises BadState."""
     from nacl.exceptions import CryptoError
 
     try:
@@ -243,13 +275,14 @@ def unseal(sealed: str, key: bytes, request: Json) -> Elicitation:
         state = json.loads(_cipher(key).decrypt(ciphertext, _binding(request), nonce))
     except (ValueError, CryptoError):
         raise BadState("was not issued by this server for this request") from None
-    if state["expires"] < time.time():
+    # A job's questions have a lifetime of their own, and a client that began again would start a second job.
+    if state["expires"] < time.time() and not state["job"]:
         raise BadState("has expired")
     elicitation = Elicitation()
     elicitation.rounds, elicitation.job = state["rounds"], state["job"]
     elicitation.answers = [Answer(*fields) for fields in state["answers"]]
     elicitation.open = {key: Question(helper, words) for key, (helper, words) in state["open"].items()}
-    return elicitation
+    return elicitation, StateId(nonce.hex(), state["expires"])
 
 
 def _cipher(key: bytes) -> Any:

@@ -33,6 +33,11 @@ MIGRATIONS = [
             text TEXT NOT NULL REFERENCES mcpsh_texts ON DELETE CASCADE, stop BIGINT NOT NULL, data BYTEA NOT NULL,
             PRIMARY KEY (text, stop))""",
     ],
+    [
+        # Each requestState that a server has taken back, until it expires.
+        "CREATE TABLE mcpsh_used_states (nonce TEXT PRIMARY KEY, expires DOUBLE PRECISION NOT NULL)",
+        "CREATE INDEX mcpsh_used_states_by_expiry ON mcpsh_used_states (expires)",
+    ],
 ]
 
 _BUSY_SECONDS = 10.0

@@ -21,6 +21,7 @@ from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
 from mcpsh.calls.caller import Caller
 from mcpsh.calls.context import CallContext
+from mcpsh.calls.elicitation import StateId
 from mcpsh.calls.failures import Failed, Failure, not_started
 from mcpsh.calls.paging import Expired, Readable
 from mcpsh.config.resolving import Config, ScriptConfig
@@ -165,6 +166,11 @@ class JobService:
         self._refuse_secrets(dict(responses))
         with _explained():
             await self.store.run(self.store.change, job.id, partial(record.answered, responses))
+
+    async def use_state(self, state: StateId, name: str) -> bool:
+        """Mark the `requestState` of a call of `name` as used, for all who share the store. False if it was before."""
+        with _explained(f"{name} did not run"):
+            return await self.store.run(self.store.use_state, state.nonce, state.expires)
 
     async def result(self, job: Job) -> JobResult:
         with _explained():

@@ -126,6 +126,17 @@ class Store:
         with self.database.transaction(writes=True) as run:
             self._announce_ready(run, scripts)
 
+    def use_state(self, nonce: str, expires: float) -> bool:
+        """Mark a `requestState` as used. Return False if it may have been used before."""
+        with self.database.transaction(writes=True) as run:
+            now = self.database.now(run)
+            run("DELETE FROM mcpsh_used_states WHERE expires < ?", now)
+            # The store's clock decides, as a replica whose own is slow would take a state whose mark is gone.
+            if expires < now or run("SELECT 1 FROM mcpsh_used_states WHERE nonce = ?", nonce):
+                return False
+            run("INSERT INTO mcpsh_used_states VALUES (?, ?)", nonce, expires)
+        return True
+
     def _write(self, run: Run, old: Job, job: Job) -> Job:
         job = job._replace(updated=self.database.now(run))
         values = job.state, job.expires, json.dumps(job._asdict()), job.id

@@ -9,7 +9,7 @@ from mcpsh.calls.agents import without_added
 from mcpsh.calls.arguments import as_word
 from mcpsh.calls.call import Accepted, audit, call_tool, recorded, refuse
 from mcpsh.calls.elicitation import Elicitation
-from mcpsh.calls.failures import Failure, Success
+from mcpsh.calls.failures import Failed, Failure, Success
 from mcpsh.calls.paging import Budget
 from mcpsh.calls.rendering import block_for, tool_result
 from mcpsh.schema.patterns import MatchTimeout
@@ -101,10 +101,12 @@ async def _call(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success
     server = ctx.server
     if ctx.revision.is_stateless and (sealed := ctx.params.get("requestState")) is not None:
         try:
-            ctx.elicitation = elicitation.unseal(sealed, server.state_key, _subject(ctx, tool, arguments))
+            await _resume(ctx, tool, arguments, sealed)
         except elicitation.BadState as error:
-            raise RpcError(INVALID_PARAMS, f"The requestState {error}. Send the request again without it.") from None
-        await ctx.elicitation.take_responses(ctx.params.get("inputResponses") or {})
+            message = f"The requestState {error}. For a new call, send the request without it and its inputResponses."
+            raise RpcError(INVALID_PARAMS, message) from None
+        except Failed as failed:
+            return await refuse(ctx, tool.kind, tool.name, failed.failure)
     outcome = Accepted(ctx.elicitation.job) if ctx.elicitation.job else await call_tool(ctx, tool, arguments)
     for output in ctx.spooled if server.shares_output else ():
         await server.jobs.share(output, ctx.caller)
@@ -128,6 +130,15 @@ async def _call(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success
     if "inputRequests" in result:
         result["requestState"] = elicitation.seal(ctx.elicitation, server.state_key, _subject(ctx, tool, arguments))
     return result
+
+
+async def _resume(ctx: RequestContext, tool: ToolSpec, arguments: Json, sealed: str) -> None:
+    """Take up a call's questions from its `requestState`, which is good only once. Raises BadState or Failed."""
+    ctx.elicitation, state = elicitation.unseal(sealed, ctx.server.state_key, _subject(ctx, tool, arguments))
+    # A state that names a job starts nothing, and the job itself takes each of its answers only once.
+    if not ctx.elicitation.job and not await ctx.server.use_state(state, tool.name):
+        raise elicitation.BadState("has been used already, so its call may have run")
+    await ctx.elicitation.take_responses(ctx.params.get("inputResponses") or {})
 
 
 async def _call_builtin(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success | Failure | Json:

@@ -13,7 +13,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.base.waiting import uninterrupted
 from mcpsh.calls.caller import Caller
 from mcpsh.calls.context import CallContext
-from mcpsh.calls.elicitation import CONFIRM, LIFETIME_SECONDS, Question, unsupported
+from mcpsh.calls.elicitation import LIFETIME_SECONDS, Question, unsupported
 from mcpsh.calls.failures import Failed, Failure
 from mcpsh.loading.script import Tool
 from mcpsh.script.registry import Registry
@@ -90,9 +90,12 @@ class RequestContext(CallContext):
 
     async def ask(self, questions: Mapping[str, Question]) -> Mapping[str, Json]:
         if self.revision.is_stateless:
-            # Responses that came without a requestState have no question, so they cannot stand for a confirmation.
+            # Responses that came without a requestState answer nothing that was asked, and can be sent any number of
+            # times. The conformance suite wants them taken, so they count as values, but never as consent.
             loose = self.params.get("inputResponses") or {} if self.params.get("requestState") is None else {}
-            return {key: loose.pop(key) for key, each in questions.items() if key in loose and each.helper != CONFIRM}
+            return {
+                key: loose.pop(key) for key, each in questions.items() if key in loose and not each.asks_for_consent
+            }
         answers = {}
         for key, question in questions.items():
             result = await self.send_request(question.request(self.server.redactor))

@@ -16,6 +16,7 @@ from mcpsh.base.waiting import in_thread, poll_until, uninterrupted
 from mcpsh.calls import agents, caller
 from mcpsh.calls.caller import Caller
 from mcpsh.calls.context import Services
+from mcpsh.calls.elicitation import StateId, UsedStates
 from mcpsh.calls.helpers import handle_top_level_helper
 from mcpsh.calls.paging import READER
 from mcpsh.config.resolving import Config
@@ -60,6 +61,7 @@ class McpServer(Services):
             self.before_run.append(self.audit.before)
             self.observers.append(self.audit.after)
         self._config = config
+        self._used_states = UsedStates()
         self._jobs: JobService | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -119,6 +121,15 @@ class McpServer(Services):
         self.is_stopping = True
         for mount in self.mounts:
             mount.stop()
+
+    async def use_state(self, state: StateId, name: str) -> bool:
+        """Mark the `requestState` of a call of `name` as used. Return False if it was before. Raises Failed.
+
+        A key that the operator gave outlives this process and is shared with others, so the marks go in the store.
+        """
+        if "state_key" in self._config.secrets:
+            return await self.jobs.use_state(state, name)
+        return self._used_states.use(state)
 
     def is_for_a_model(self, client_name: str | None) -> bool:
         """Return whether a model reads this client's results. None can if a script has taken the paging tool's name."""
