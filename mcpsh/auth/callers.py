@@ -21,7 +21,8 @@ from mcpsh.config import kinds
 
 _KEYS = ("token_sha256", "scopes")
 _MAX_BYTES = 4 * 2**20
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS = 0.25
+_START_OF_A_TABLE = re.compile(r"^[ \t]*\[.*|\{", re.MULTILINE)
 
 
 class Callers:
@@ -32,7 +33,7 @@ class Callers:
         self._log = log
         self._lock = anyio.Lock()
         self._version = self._file_version()
-        self._by_digest = self._read()
+        self._by_digest = self._last_good = self._parse(self._read())
         self._retry_at = math.inf
 
     async def grant_of(self, token: str) -> Grant:
@@ -46,22 +47,24 @@ class Callers:
         return not (current and current.name == grant.name and current.scopes >= grant.scopes)
 
     async def refresh(self) -> None:
-        """Read the file again if it changed. Retry a failed read, or a brief error could keep a removed caller in."""
+        """Read the file again if it has changed, or could not be read. A broken file can only take rights away."""
         if not self._is_due():
             return
         async with self._lock:
             if not self._is_due():
                 return
-            version, retry_at = self._file_version(), math.inf
+            version, content = self._file_version(), None
             try:
-                self._by_digest = await to_thread.run_sync(self._read)
+                content = await to_thread.run_sync(self._read)
+                self._by_digest = self._last_good = await to_thread.run_sync(self._parse, content)
                 self._log.write(logging.INFO, "read the callers again", callers=len(self._by_digest))
             except McpshError as error:
-                retry_at = time.monotonic() + _RETRY_SECONDS
+                self._by_digest = await to_thread.run_sync(_still_granted, self._last_good, content or "")
                 if version != self._version:
-                    message = "the callers file is broken; the last good one stays"
-                    self._log.write(logging.ERROR, message, detail=str(error))
-            self._version, self._retry_at = version, retry_at
+                    message = "the callers file is broken; only the known callers who are still in it get in"
+                    self._log.write(logging.ERROR, message, callers=len(self._by_digest), detail=str(error))
+            self._version = version
+            self._retry_at = time.monotonic() + _RETRY_SECONDS if content is None else math.inf
 
     def _is_due(self) -> bool:
         return self._file_version() != self._version or time.monotonic() >= self._retry_at
@@ -73,11 +76,24 @@ class Callers:
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def _read(self) -> dict[str, Grant]:
+    def _read(self) -> str:
         if not os.path.isfile(self._file):
             fix = f"Make it with `mcpsh token NAME --callers {self._file}`."
             raise ScriptError(Diagnostic(Location(self._file), "the callers file is missing, or out of reach", fix))
-        return {grant.digest: grant for grant in parse(self._file, read(self._file))}
+        return read(self._file)
+
+    def _parse(self, content: str) -> dict[str, Grant]:
+        return {grant.digest: grant for grant in parse(self._file, content)}
+
+
+def _still_granted(grants: dict[str, Grant], broken: str) -> dict[str, Grant]:
+    """Return the grants whose digests are still in a file that cannot be parsed, less the scopes that are gone."""
+    kept = {}
+    for table in _START_OF_A_TABLE.split(re.sub("#.*", "", broken)):
+        words = set(re.findall(r"""[^\s"'\u201c\u201d,=\[\]]+""", table))
+        for digest in grants.keys() & map(str.lower, words):
+            kept[digest] = grants[digest]._replace(scopes=grants[digest].scopes & words)
+    return kept
 
 
 def digest_of(token: str) -> str:

@@ -6,6 +6,7 @@ import logging
 import os
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -113,16 +114,45 @@ def test_settings_that_would_not_guard_are_refused(flags, env, cause):
     assert cause in mcpsh("serve", TEAM, *flags.split(), env=env, status=2).stderr
 
 
-def test_a_broken_file_keeps_the_last_good_one_and_an_empty_one_admits_nobody(tmp_path, callers):
+@pytest.mark.parametrize(
+    ("edit", "admitted"),
+    [
+        (lambda ada, bob: f"{ada}{bob}[oops", {"ada": {"a", "b"}, "bob": {"b"}}),
+        (lambda ada, bob: f"{bob}[oops", {"bob": {"b"}}),
+        (lambda ada, bob: "# " + ada.replace("\n", "\n# ") + f"\n{bob}oops", {"bob": {"b"}}),
+        (lambda ada, bob: ada.replace(' "b"]', "") + bob, {"ada": {"a"}, "bob": {"b"}}),
+        (lambda ada, bob: ada + bob.replace('["b"]', '["a", "b"'), {"ada": {"a", "b"}, "bob": {"b"}}),
+        (lambda ada, bob: ada.replace("scopes", "scope") + bob.replace('= "', '= "0'), {"ada": {"a", "b"}}),
+        (lambda ada, bob: ada + bob + "#" * 2**22, {}),
+    ],
+    ids=["typo", "removed", "commented out", "narrowed", "widened", "wrong key and digest", "too large"],
+)
+def test_a_broken_file_takes_rights_away_and_gives_none(callers, edit, admitted):
+    ada, bob = (write_callers(callers, **each).read_text() for each in ({"ada": "a b"}, {"bob": "b"}))
+    callers.write_text(ada + bob)
+    authority, found = Callers(callers, Log(Redactor())), {}
+    callers.write_text(edit(ada, bob))
+
+    async def main():
+        for name in ("ada", "bob"):
+            with suppress(BadToken):
+                found[name] = (await authority.grant_of(token_of(name))).scopes
+
+    anyio.run(main)
+    assert found == admitted
+
+
+def test_a_missing_or_empty_file_admits_nobody(tmp_path, callers):
     with Team(tmp_path, "--callers", write_callers(callers, ada="")) as server:
         ada = server.caller("ada")
-        for breaking in (
-            lambda: callers.with_name("new").write_text("[ada") and callers.with_name("new").replace(callers),
-            callers.unlink,
-        ):
-            breaking()
-            assert (ada.status(), server.caller("bob").status(), server.status()) == (200, 401, 401)
-        server.logged(level="ERROR", message="the callers file is broken; the last good one stays")
+        running = ada.start_call("run", code="hold ada")
+        pid = pid_in(tmp_path / "ada.pid")
+        callers.unlink()
+        assert ada.status() == 401
+        eventually(lambda: not is_alive(pid) and not server.is_open(running))
+        server.logged(level="ERROR", callers=0)
+        callers.write_text(f"[ada\n{DIGEST}")
+        assert (ada.status(), server.caller("bob").status(), server.status()) == (200, 401, 401)
         callers.write_text("")
         assert (ada.status(), server.status()) == (401, 401)
         callers.write_bytes(f"\ufeff[ada]\r\n{DIGEST.upper().replace('TOKEN_SHA256', 'token_sha256')}\r\n".encode())
@@ -141,9 +171,10 @@ def test_a_change_that_could_not_be_read_is_tried_again(callers, monkeypatch):
         authority = Callers(write_callers(callers, ada=""), log)
         write_callers(callers, newcomer="")
         with text.reading_with(with_no_descriptor):
-            assert [(await authority.grant_of(token_of("ada"))).name for _ in range(2)] == ["ada"] * 2
-        with pytest.raises(BadToken):
-            await authority.grant_of(token_of("ada"))
+            for name in ("ada", "newcomer"):
+                with pytest.raises(BadToken):
+                    await authority.grant_of(token_of(name))
+        assert (await authority.grant_of(token_of("newcomer"))).name == "newcomer"
 
     anyio.run(main)
     assert len(errors) == 1
