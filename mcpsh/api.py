@@ -83,8 +83,13 @@ class Server:
 
 def asgi_app(*scripts: str | os.PathLike[str], **settings: object) -> "Application":
     """Return an ASGI application with /mcp and /healthz, to serve or to mount. It takes what `Server` takes."""
+    from mcpsh.auth import peers
+    from mcpsh.transports.http_access import goes_by_user
 
-    return Application(_configure(scripts, settings))
+    config = _configure(scripts, settings)
+    if goes_by_user(config.settings, "token" in config.secrets):
+        peers.require_support("Set MCPSH_TOKEN, token_file or callers. To admit every request, pass no_auth=True.")
+    return Application(config)
 
 
 def _configure(scripts: Sequence[str | os.PathLike[str]], settings: Mapping[str, object]) -> Config:

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("project")
+
+if sys.platform != "linux":  # where HTTP needs a token, which most tests do not send
+    os.environ["MCPSH_NO_AUTH"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -86,7 +86,7 @@ class Settings(NamedTuple):
     oauth_audience: Annotated[str | None, _serving(Topic.CALLERS,
         kinds.WORD, "The tokens' aud, where that is not the --resource.")] = None
     no_auth: Annotated[bool, _serving(Topic.HTTP,
-        kinds.SWITCH, "Allow an address other than loopback with no token.")] = False
+        kinds.SWITCH, "Admit everyone with no token: other users, proxies and other machines.")] = False
     allow_host: Annotated[tuple[str, ...], _serving(Topic.HTTP,
         list_of("NAME"), "Another name that clients may use for this server.")] = ()
     allow_origin: Annotated[tuple[str, ...], _serving(Topic.HTTP,

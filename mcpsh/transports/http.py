@@ -32,6 +32,7 @@ from mcpsh.transports.http_access import (
     origin_of,
     read_body,
 )
+from mcpsh.transports.http_backlog import Backlog
 from mcpsh.transports.http_sessions import HttpSession, Running, Sessions, Stream, enforce_revocation, json_response
 from mcpsh.wire import jsonrpc, protocol
 from mcpsh.wire.jsonrpc import RpcError
@@ -61,6 +62,7 @@ class Endpoint:
         self._settings = server.settings
         self._access = Access(server)
         self._sessions = Sessions(self._settings.max_sessions)
+        self._backlog = Backlog()
         self._is_draining = False
         self._open: Counter[str] = Counter()  # requests, by caller
         self.running: dict[Stream, Running] = {}
@@ -138,7 +140,7 @@ class Endpoint:
             raise Refusal(503, "The server is shutting down.", {"Connection": "close"})
         if request.method == "GET":
             self._check_room(caller)
-            return session.listen(caller)
+            return session.listen(caller, self._backlog)
         self._sessions.remove(session)
         return Response()
 
@@ -173,8 +175,9 @@ class Endpoint:
         tool = self._server.registry.find("tool", name)
         return tool.input.document if tool and caller.has(tool.scopes) else None
 
-    def _initialize(self, request: Request, caller: Caller, message: Any) -> Response:
-        session, stream = HttpSession(self._server, caller), Stream(True, request.headers.get("accept", "*/*"))
+    def _initialize(self, request: Request, caller: Caller, message: Any) -> ASGIApp:
+        session = HttpSession(self._server, caller)
+        stream = Stream(self._backlog, True, request.headers.get("accept", "*/*"))
         session.dispatcher.accept(message, stream)
         assert isinstance(stream.reply, dict)
         if "error" in stream.reply:
@@ -190,7 +193,7 @@ class Endpoint:
 
     def _dispatch(self, request: Request, caller: Caller, message: Any, session: HttpSession | None) -> ASGIApp:
         dispatcher = session.dispatcher if session else Dispatcher(self._server, caller, lambda _: None)
-        stream = Stream(bool(session), request.headers.get("accept", "*/*"))
+        stream = Stream(self._backlog, bool(session), request.headers.get("accept", "*/*"))
         stream.challenge = self._access.challenges.for_more_scopes
         dispatcher.accept(message, stream, caller)
         if stream.is_over:

@@ -13,10 +13,11 @@ import anyio
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from mcpsh.auth import Authority, BadToken, IssuerUnreachable
+from mcpsh.auth import Authority, BadToken, IssuerUnreachable, peers
 from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import MAX_MESSAGE_BYTES, Json
 from mcpsh.calls.caller import Caller, Grant, Origin
+from mcpsh.config.settings import Settings
 from mcpsh.server.request import SCOPES_KEY
 from mcpsh.server.server import McpServer
 from mcpsh.wire import jsonrpc
@@ -25,6 +26,7 @@ from mcpsh.wire.protocol import STATELESS, VERSION_KEY
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+_PROXY_HEADER = re.compile(rb"forwarded|(real|client|connecting)-ip|^via$")
 _MAX_TOKEN_LENGTH = 16_384
 _MAX_FORWARDING_LENGTH = 200
 _STALL_SECONDS = 5.0
@@ -103,6 +105,24 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def goes_by_user(settings: Settings, has_token: bool) -> bool:
+    """Return whether callers are admitted by their user id, as they are unless the operator has chosen another way."""
+    return not (has_token or settings.has_named_callers or settings.no_auth)
+
+
+def _why_not_our_user(request: Request) -> str | None:
+    """Return why a request cannot be taken for one of the server's own user or of root, or None if it can."""
+    client, server = request.scope.get("client"), request.scope.get("server")
+    # A proxy speaks for others. ASGI servers also copy these headers to `client`, where they could name our own socket.
+    if any(_PROXY_HEADER.search(name) for name, _ in request.headers.raw):
+        return "came through a proxy"
+    if not (client and server and is_loopback(server[0])):  # ASGI does not tell who is behind a Unix socket
+        return "did not come to a loopback address"
+    if (user := peers.user_of(client, server)) is None:
+        return "is from a user who cannot be identified"
+    return None if user in (0, os.geteuid()) else f"is from the user with the id {user}"
+
+
 class Access:
     """Decides who a request comes from, and whether they may come in."""
 
@@ -112,7 +132,7 @@ class Access:
         self._token = server.token
         self._authority = server.authority
         self.challenges = Challenges(server)
-        self._needs_loopback = not (server.token or server.authority or settings.no_auth)
+        self._goes_by_user = goes_by_user(settings, bool(server.token))
         own = [settings.http[0].lower() if settings.http else None, _host_name(settings.resource or "")]
         self._hosts = {*_LOOPBACK_NAMES, *own, *(_host_name(f"//{name}") for name in settings.allow_host)}
         self._hosts -= {"0.0.0.0", "::", None}
@@ -121,10 +141,9 @@ class Access:
     async def caller_of(self, request: Request) -> Caller:
         """Return the sender of a request, or raise Refusal."""
         self._check_host_and_origin(request)
-        # An ASGI server chose the address, so only a request shows it. A Unix socket has no port.
-        host, port = request.scope.get("server") or ("", None)
-        if self._needs_loopback and port is not None and not is_loopback(host):
-            raise Refusal(403, "With no token, only loopback is served. The operator can set one, or no_auth.")
+        if self._goes_by_user and (fault := _why_not_our_user(request)):
+            message = f"With no token, only the server's own user may call, and this request {fault}."
+            raise Refusal(403, f"{message} The operator can set MCPSH_TOKEN, or admit everyone with --no-auth.")
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         if self._token and not hmac.compare_digest(token.encode("latin-1"), os.fsencode(self._token)):

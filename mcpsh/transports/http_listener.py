@@ -8,6 +8,7 @@ public API, so pyproject.toml bounds uvicorn's version.
 import asyncio
 import errno
 import logging
+import math
 import resource
 import socket
 from collections.abc import Callable
@@ -17,14 +18,16 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
+from mcpsh.auth import peers
 from mcpsh.base.errors import McpshError
 from mcpsh.base.waiting import poll_until
 from mcpsh.config.settings import Settings
 from mcpsh.server.server import McpServer
 from mcpsh.transports.http import Endpoint
-from mcpsh.transports.http_access import is_loopback
+from mcpsh.transports.http_access import goes_by_user, is_loopback
 
-_IDLE_SECONDS = 10.0  # to send a whole request head
+_IDLE_SECONDS = 75.0  # to send a whole request head. Load balancers count on an idle connection for 60
+_CROWDED_IDLE_SECONDS = 10.0  # the same, when another connection needs its place
 _STALL_SECONDS = 60.0  # to take some of a response. A slow reader's own buffers hide its progress for long
 _UNSENT_BYTES = 32768
 _LATE_REQUEST_SECONDS = 0.5  # for a connection that was open when the drain began
@@ -39,15 +42,16 @@ def listen(settings: Settings, has_token: bool) -> socket.socket:
     try:
         found = socket.getaddrinfo(*settings.http, type=socket.SOCK_STREAM)
         family, _, _, _, where = min(found, key=lambda each: each[0] != socket.AF_INET)
-        if not (is_loopback(str(where[0])) or has_token or settings.has_named_callers or settings.no_auth):
-            raise McpshError(
-                f"refusing to serve on {address} with no token: whoever can reach it could run the tools",
-                "Set MCPSH_TOKEN, --token-file or --callers. If something else guards the port, pass --no-auth.",
-            )
+        if goes_by_user(settings, has_token):
+            fix = "Set MCPSH_TOKEN, --token-file or --callers. To admit whoever can reach the port, pass --no-auth."
+            if not is_loopback(str(where[0])):
+                cause = "whoever can reach it could run the tools"
+                raise McpshError(f"refusing to serve on {address} with no token: {cause}", fix)
+            peers.require_support(fix)
         return socket.create_server(where, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
         in_use = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
-        cause = "the port is already in use" if in_use else error
+        cause = "the port is already in use" if in_use else str(error)
         raise McpshError(f"cannot listen on {address}: {cause}", "Choose another address with --http.") from None
 
 
@@ -55,6 +59,7 @@ class _Connection(H11Protocol):
     """One connection, which is closed if it is idle, stalls, or is one too many."""
 
     _timer: asyncio.TimerHandle | None = None
+    _waits_since = math.inf  # for a request, unless one has come since
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -62,9 +67,9 @@ class _Connection(H11Protocol):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with suppress(AttributeError, OSError):  # megabytes queued in the kernel would hide a slow reader's progress
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-        self._set_timer(_IDLE_SECONDS, self._close_if_idle)
+        self._wait_for_request()
         spare = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _DESCRIPTORS_FOR_CALLS
-        if len(self.connections) > min(max(spare, 16), _MAX_CONNECTIONS):
+        if len(self.connections) > min(max(spare, 16), _MAX_CONNECTIONS) and not self._make_room():
             transport.write(b"HTTP/1.1 503 Too Many Connections\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n")
             transport.close()
 
@@ -75,7 +80,7 @@ class _Connection(H11Protocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         if not self.flow.write_paused:
-            self._set_timer(_IDLE_SECONDS, self._close_if_idle)
+            self._wait_for_request()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -83,7 +88,24 @@ class _Connection(H11Protocol):
 
     def resume_writing(self) -> None:
         super().resume_writing()
+        self._wait_for_request()
+
+    def _wait_for_request(self) -> None:
+        self._waits_since = self.loop.time()
         self._set_timer(_IDLE_SECONDS, self._close_if_idle)
+
+    def _is_idle(self) -> bool:
+        return (self.cycle is None or self.cycle.response_complete) and not self.flow.write_paused
+
+    def _make_room(self) -> bool:
+        """Close the connection that has been idle for longest, if one has been for long. Return whether one was."""
+        idle = (each for each in self.connections if isinstance(each, _Connection) and each._is_idle())
+        oldest = min(idle, key=lambda each: each._waits_since)  # this connection is among them
+        if self.loop.time() - oldest._waits_since < _CROWDED_IDLE_SECONDS:
+            return False
+        self.connections.discard(oldest)  # at once, so that the next to arrive does not count on it too
+        oldest.transport.abort()
+        return True
 
     def _drop_if_stalled(self, unsent_before: int | None) -> None:
         unsent = self.transport.get_write_buffer_size()
@@ -93,7 +115,7 @@ class _Connection(H11Protocol):
             self._set_timer(_STALL_SECONDS, lambda: self._drop_if_stalled(unsent))
 
     def _close_if_idle(self) -> None:
-        if self.cycle is None or self.cycle.response_complete:
+        if self._is_idle():
             self.transport.abort()
 
     def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
@@ -139,7 +161,7 @@ async def serve(server: McpServer, listener: socket.socket, stop: asyncio.Event,
 
 def _auth_name(server: McpServer) -> str:
     ways = {"token": server.token, "callers": server.settings.callers, "oauth": server.settings.oauth_issuer}
-    return next((name for name, setting in ways.items() if setting), "none")
+    return next((name for name, setting in ways.items() if setting), "none" if server.settings.no_auth else "user")
 
 
 def _close_listener(listener: socket.socket) -> list[socket.socket]:

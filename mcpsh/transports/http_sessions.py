@@ -7,10 +7,10 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcpsh.auth import Authority
 from mcpsh.base.jsontext import Json
@@ -18,11 +18,12 @@ from mcpsh.calls.caller import Caller, Grant
 from mcpsh.server.dispatcher import Dispatcher
 from mcpsh.server.server import McpServer
 from mcpsh.transports.http_access import Refusal
+from mcpsh.transports.http_backlog import Backlog
 from mcpsh.wire import jsonrpc
 from mcpsh.wire.jsonrpc import Outlet, Reply
 
 _KEEP_ALIVE_SECONDS = 15.0
-_MAX_BACKLOG_BYTES = 16 * 2**20
+_MAX_WAITING_BYTES = 16 * 2**20
 _MAX_EVENT_BYTES = 2**20  # the official Python client drops one that is larger
 _ENVELOPE_BYTES = 2**15  # for all of a result but its main text
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -51,43 +52,50 @@ class Stream(Outlet):
     It is an ASGI application. The status line waits for the first message, because some errors need a 400.
     """
 
-    def __init__(self, in_session: bool, accept: str = "*/*", starts_at_once: bool = False) -> None:
+    def __init__(self, backlog: Backlog, in_session: bool, accept: str = "*/*", starts_at_once: bool = False) -> None:
         self.on_disconnect: Callable[[], None] = lambda: None
         self.on_finish: Callable[[], object] = lambda: None
         self.challenge: Callable[[Reply], dict[str, str] | None] = lambda reply: None
+        self._backlog = backlog
         self._in_session = in_session
         self._accepts_events = "text/event-stream" in accept or "/*" in accept
         self._is_events = "text/event-stream" in accept and not re.search(r"application/(json|\*)|\*/\*", accept)
         self._starts_at_once = starts_at_once
+        self._is_streaming = False
         self._events: deque[bytes] = deque()
-        self._backlog_bytes = 0
+        self._waiting_bytes = 0
+        self._ending: IO[bytes] | None = None  # the last events and the reply, once a stream has them
         self.reply: Reply = None
         self._changed = asyncio.Event()
         self.is_over = False
 
     def send(self, message: Json) -> None:
         is_needed = "id" in message
-        if not self.is_over and (is_needed or (self._accepts_events and self._backlog_bytes < _MAX_BACKLOG_BYTES)):
+        if not self.is_over and (is_needed or (self._accepts_events and self._waiting_bytes < _MAX_WAITING_BYTES)):
             self._is_events = True
             self._events.append(_event(message))
-            self._backlog_bytes += len(self._events[-1])
+            self._waiting_bytes += len(self._events[-1])
             self._changed.set()
 
     def max_result_bytes(self) -> int | None:
         return _MAX_EVENT_BYTES - _ENVELOPE_BYTES if self._is_events else None
 
-    def whole_response(self, headers: dict[str, str] | None = None) -> Response:
+    def whole_response(self, headers: dict[str, str] | None = None) -> ASGIApp:
         """Return the response for a reply that nothing came before. A client that accepts only events gets one."""
-        reply = self.reply
+        reply, self.reply = self.reply, None
         if challenge := self.challenge(reply):
             return json_response(reply, 403, challenge)
         status = _status_of(reply, self._in_session)
         if reply and status == 200 and self._is_events:
-            return Response(_event(reply), status, headers, "text/event-stream")
-        return json_response(reply, status, headers)
+            return self._backlog.paced(Response(_event(reply), status, headers, "text/event-stream"))
+        return self._backlog.paced(json_response(reply, status, headers))
 
     def finish(self, reply: Reply) -> None:
-        self.reply, self.is_over = reply, True
+        if not self.is_over:  # or the client has gone
+            self.reply = reply
+            if self._is_streaming:  # now, as the stream may be stuck on a client that does not read
+                self._hold_ending()
+        self.is_over = True
         self._changed.set()
         self.on_finish()
 
@@ -110,20 +118,31 @@ class Stream(Outlet):
                 await self._stream(send)
         finally:
             watcher.cancel()
+            self._is_streaming = False
+            self._events.clear()
+            if self._ending:
+                self._backlog.drop(self._ending)
 
     async def _stream(self, send: Send) -> None:
+        self._is_streaming = True
         await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
         while not self.is_over:
             self._changed.clear()
-            await send({"type": "http.response.body", "body": self._take() or b":\n\n", "more_body": True})
+            if not await self._backlog.send(self._backlog.hold(self._take() or b":\n\n"), send, is_last=False):
+                return
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _KEEP_ALIVE_SECONDS)
-        await send({"type": "http.response.body", "body": self._take() + (_event(self.reply) if self.reply else b"")})
+        await self._backlog.send(self._ending or self._hold_ending(), send, is_last=True)
+
+    def _hold_ending(self) -> IO[bytes]:
+        reply, self.reply = self.reply, None
+        self._ending = self._backlog.hold(self._take() + (_event(reply) if reply else b""))
+        return self._ending
 
     def _take(self) -> bytes:
         events = b"".join(self._events)
         self._events.clear()
-        self._backlog_bytes = 0
+        self._waiting_bytes = 0
         return events
 
 
@@ -146,11 +165,11 @@ class HttpSession:
     def is_listening(self) -> bool:
         return bool(self._stream and not self._stream.is_over)
 
-    def listen(self, caller: Caller) -> Stream:
+    def listen(self, caller: Caller, backlog: Backlog) -> Stream:
         """Open the stream for messages that belong to no request. It replaces any older one."""
         self.stop_listening()
         self.listener = caller
-        self._stream = Stream(in_session=True, starts_at_once=True)
+        self._stream = Stream(backlog, in_session=True, starts_at_once=True)
         self._stream.on_disconnect = self.touch  # listening was a use
         return self._stream
 

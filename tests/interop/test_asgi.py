@@ -12,7 +12,7 @@ import pytest
 from mcp import Client, types
 
 import mcpsh
-from tests.support import docs
+from tests.support import docs, needs
 from tests.support.servers import KIT, PATIENCE, eventually, is_alive, meta
 
 APP = docs.blocks("python.md")[-1][1] + 'lazy = Starlette(routes=[Mount("/tools", mcpsh.asgi_app("tools.sh"))])\n'
@@ -68,10 +68,11 @@ def test_a_wrong_script_stops_the_start(write, tmp_path):
 
 @pytest.mark.parametrize(
     ("address", "settings", "status"),
-    [("127.0.0.1", {}, 200), ("192.0.2.1", {}, 403), ("192.0.2.1", {"no_auth": True}, 200)],
+    [("127.0.0.1", {}, 403), ("192.0.2.1", {}, 403), ("192.0.2.1", {"no_auth": True}, 200)],
 )
-def test_with_no_token_only_loopback_is_served(address, settings, status):
+def test_with_no_token_a_request_with_no_socket_behind_it_is_refused(address, settings, status):
     """In this process, with no socket: the address is only what the ASGI scope says."""
+    needs.linux()
     application = mcpsh.asgi_app(KIT, **settings)
     message = {"jsonrpc": "2.0", "id": 1, "method": "tools/list", "params": {"_meta": meta()}}
     headers = {"Host": "localhost", "MCP-Protocol-Version": "2026-07-28", "Mcp-Method": "tools/list"}

@@ -11,7 +11,7 @@ from tests.support.servers import KIT, Http
 
 def test_two_replicas_behind_nginx(tmp_path):
     """With the configuration that the manual gives."""
-    key = {"MCPSH_STATE_KEY": "a shared signing key"}
+    key = {"MCPSH_STATE_KEY": "a shared signing key", "MCPSH_NO_AUTH": "1"}
     with Http(KIT, env=key) as one, Http(KIT, env=key) as two:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]

@@ -146,8 +146,9 @@ def test_oversized_stalled_and_idle_connections():
         assert [connection.recv(12)[9:] for connection in connections] == [status for _, status in cases]
 
 
-def test_refusals_to_start(server, write):
+def test_refusals_to_start(server, write, monkeypatch):
     assert "already in use" in mcpsh("serve", KIT, "--http", server.port, status=2).stderr
+    monkeypatch.delenv("MCPSH_NO_AUTH", raising=False)
     assert "--no-auth" in mcpsh("serve", KIT, "--http", "0.0.0.0:0", status=2).stderr
     assert "is empty" in mcpsh("serve", KIT, "--http", "0", "--token-file", write("\n", "token"), status=2).stderr
     assert "not an address" in mcpsh("serve", KIT, "--http", "localhost", status=2).stderr
