@@ -126,7 +126,7 @@ class Loader:
         self, shell: BashProcess, sources: Mapping[Path, SourceFile], manifest: Manifest
     ) -> tuple[ScriptSpec, "MainLoop | None"]:
         """Return what a legacy server offers, and its main loop if calls have to go through that."""
-        from mcpsh.script.legacy import cores
+        from mcpsh.script.legacy import cores, translating
 
         if not (manifest.takeover and manifest.takeover.original):  # no core ran, so one may have failed to load
             _check_sourced_files_exist(shell, _ANY_SOURCE)
@@ -144,8 +144,6 @@ class Loader:
             answered = (result,)
 
         def read() -> ScriptSpec:
-            from mcpsh.script.legacy import translating  # it imports pydantic's models, which are slow to load
-
             spec = _with_warnings(translating.read_spec(sources, manifest, self._script.prefix, answered), [])
             return spec._replace(errors=(*spec.errors, *guards.in_legacy_server(sources.values())))
 

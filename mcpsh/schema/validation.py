@@ -57,7 +57,8 @@ class Schema:
 
     def verify(self) -> None:
         """Raise ParseError unless this is a sound schema that refers to nothing outside itself."""
-        self._validator.verify()
+        if not _is_surely_sound(self.written):
+            self._validator.verify()
 
     def withheld_patterns(self) -> list[ParseError]:
         """Return a warning for each pattern that is enforced but not shown."""
@@ -107,3 +108,27 @@ def _keyword_check(keyword: str, rule: Any, schema: Json) -> Check:
         case "maxLength" | "maxItems", int():
             return lambda value: type(value) in (str, list) and len(value) <= rule
     return lambda value: False
+
+
+def _is_surely_sound(schema: Any) -> bool:
+    """Return whether a schema has only common keywords, each plainly right. If not, jsonschema must judge it."""
+    return isinstance(schema, dict) and all(_is_sound_keyword(*each) for each in schema.items())
+
+
+def _is_sound_keyword(keyword: str, rule: Any) -> bool:
+    match keyword, rule:
+        case "type", str():
+            return rule in _TYPES
+        case "properties", dict():
+            return all(map(_is_surely_sound, rule.values()))
+        case "items", dict():
+            return _is_surely_sound(rule)
+        case "required" | "enum", list():
+            return all(isinstance(each, str) for each in rule) and len(set(rule)) == len(rule)
+        case "minLength" | "maxLength" | "minItems" | "maxItems", int():
+            return type(rule) is int and rule >= 0
+        case "minimum" | "maximum", _:
+            return type(rule) in _NUMBERS
+        case ("title" | "description", str()) | ("additionalProperties", bool()) | ("default", _):
+            return True
+    return False

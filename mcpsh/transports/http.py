@@ -7,12 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from starlette.applications import Starlette
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcpsh.base.jsontext import Json
@@ -71,20 +69,21 @@ class Endpoint:
         elif any(script.spec.scopes for script in server.scripts):
             server.log.write(logging.WARNING, "@scope keeps nobody out without --callers or --oauth-issuer")
 
-    def application(self) -> Starlette:
-        cors = Middleware(
-            CORSMiddleware,
-            allow_origins=self._access.origins,
-            allow_methods=["GET", "POST", "DELETE"],
-            allow_headers=["*"],
-            expose_headers=[SESSION_HEADER, "WWW-Authenticate"],
-        )
+    def application(self) -> ASGIApp:
         mcp = _Guarded(self._serve, self._respond)
         routes = [Route("/mcp", mcp), Route("/mcp/", mcp), Route("/healthz", self._health)]
         routes += [Route(path, self._metadata) for path in self._access.challenges.metadata_paths]
         if self._settings.metrics:
             routes.append(Route("/metrics", _Guarded(self._serve, MetricsRoute(self._server).page), methods=["GET"]))
-        return Starlette(routes=routes, middleware=[cors] if self._access.origins else [])
+        if not self._access.origins:
+            return Router(routes)
+        return CORSMiddleware(
+            Router(routes),
+            allow_origins=self._access.origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=[SESSION_HEADER, "WWW-Authenticate"],
+        )
 
     def drain(self) -> None:
         """End whatever only waits for a client. Calls run on."""

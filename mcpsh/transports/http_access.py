@@ -1,15 +1,16 @@
 """What an HTTP request must pass before it is served: Host, Origin, the token, limits, and headers that agree."""
 
+import asyncio
 import base64
 import hmac
 import ipaddress
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-import anyio
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
@@ -204,13 +205,16 @@ async def read_body(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
         raise Refusal(413, jsonrpc.too_large(b"", b""))
     body = bytearray()
-    latest = anyio.current_time() + _BODY_SECONDS
-    with anyio.move_on_after(_STALL_SECONDS) as patience:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_MESSAGE_BYTES:
-                raise Refusal(413, jsonrpc.too_large(bytes(body[: jsonrpc.EDGE_BYTES]), b""))
-            patience.deadline = min(latest, anyio.current_time() + _STALL_SECONDS)
+    clock = asyncio.get_running_loop().time
+    latest = clock() + _BODY_SECONDS
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_STALL_SECONDS) as patience:
+            async for chunk in request.stream():
+                if len(body) + len(chunk) > MAX_MESSAGE_BYTES:
+                    raise Refusal(413, jsonrpc.too_large(bytes((body or chunk)[: jsonrpc.EDGE_BYTES]), b""))
+                if body and chunk:
+                    patience.reschedule(min(latest, clock() + _STALL_SECONDS))
+                body += chunk
         return bytes(body)
     raise Refusal(408, "The request's body did not arrive in time.", {"Connection": "close"})
 

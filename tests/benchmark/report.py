@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.benchmark.driver import HttpServer, StdioServer, ms_since
@@ -17,7 +17,7 @@ PYTHON_SDK = [sys.executable, SERVERS / "peer_python_sdk.py"]
 FLOOR = [sys.executable, SERVERS / "floor/host.py", SERVERS / "mcpsh_tools.sh"]
 NAP = "nap", {}, "ok"
 BIG = "big", {}, "".join(f"{n:099d}\n" for n in range(1, 10_001))
-CALLS = 400
+CALLS, BATCHES, STARTS = 400, 8, 3
 FOR_A_MODEL = ["--audience", "model", "--max-output", "1m"]  # so that the large result comes whole
 SIZES = {
     "argument, bytes": (1_000_000, lambda n: ("argument", {"text": "x" * n}, str(n))),
@@ -31,20 +31,36 @@ def echoes(count):
     return (("echo", {"text": text}, text) for text in (f'héllo "wörld" {n}' for n in range(count)))
 
 
-def measure_calls(server, samples):
-    samples["call"] += server.run(echoes(CALLS))
-    started = time.perf_counter()
-    server.run(echoes(2 * CALLS), in_flight=16)
-    samples["calls a second"].append(2 * CALLS / ms_since(started) * 1000)
+def measure_calls(kind, commands, samples):
+    """The servers run side by side and take turns in small batches, so that other load falls on all of them alike."""
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(kind(command)) for name, command in commands.items()}
+        for server in servers.values():
+            server.run(echoes(1))
+        for _ in range(BATCHES):
+            for name, server in servers.items():
+                samples[name]["call"] += server.run(echoes(CALLS // BATCHES))
+        for _ in range(2):
+            for name, server in servers.items():
+                started = time.perf_counter()
+                server.run(echoes(CALLS), in_flight=16)
+                samples[name]["calls a second"].append(CALLS / ms_since(started) * 1000)
 
 
-def measure_stdio(command, samples):
+def measure_starts(commands, samples):
+    for _ in range(STARTS):
+        for name, command in commands.items():
+            with StdioServer(command) as server:
+                assert server.list_tools()
+                samples[name]["first list"].append(ms_since(server.started))
+                server.run(echoes(1))
+                samples[name]["first result"].append(ms_since(server.started))
+
+
+def measure_alone(command, samples):
+    """Another Python would share this one's pages, and lower its PSS."""
     with StdioServer(command) as server:
-        assert server.list_tools()
-        samples["first list"].append(ms_since(server.started))
-        server.run(echoes(1))
-        samples["first result"].append(ms_since(server.started))
-        measure_calls(server, samples)
+        server.run(echoes(CALLS), in_flight=16)
         started = time.perf_counter()
         server.run([NAP] * 32, in_flight=32)
         samples["32 sleeps"].append(ms_since(started))
@@ -54,12 +70,6 @@ def measure_stdio(command, samples):
         before = server.wakeups()
         time.sleep(1)
         samples["idle wake-ups a second"].append(server.wakeups() - before)
-
-
-def measure_http(command, samples):
-    with HttpServer(command) as server:
-        server.run(echoes(1))
-        measure_calls(server, samples)
 
 
 def measure_large_script(script, samples):
@@ -149,33 +159,33 @@ def print_table(headings, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="fresh starts of each server (5)")
+    parser.add_argument("--rounds", type=int, default=5, help="how often to measure everything (5)")
     parser.add_argument("--beside", metavar="MCPSH", help="the executable of another version, to measure as well")
     options = parser.parse_args()
-    rounds = options.rounds
+    tools = SERVERS / "mcpsh_tools.sh"
+    stdio = {
+        "mcpsh": [*MCPSH, tools],
+        "mcpsh, for a model": [*MCPSH, tools, *FOR_A_MODEL],
+        "The floor": FLOOR,
+        "Python SDK": PYTHON_SDK,
+        "TypeScript SDK": ["node", SERVERS / "peer_typescript_sdk.mjs"],
+    }
+    http = {"mcpsh, HTTP": [*MCPSH, tools, "--http"], "Python SDK, HTTP": PYTHON_SDK}
+    if options.beside:
+        stdio["the other mcpsh"] = [options.beside, "serve", tools]
+        http["the other mcpsh, HTTP"] = [options.beside, "serve", tools, "--http"]
+    samples = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as folder:
-        subjects = {
-            "mcpsh": partial(measure_stdio, [*MCPSH, SERVERS / "mcpsh_tools.sh"]),
-            "mcpsh, for a model": partial(measure_stdio, [*MCPSH, SERVERS / "mcpsh_tools.sh", *FOR_A_MODEL]),
-            "The floor": partial(measure_stdio, FLOOR),
-            "Python SDK": partial(measure_stdio, PYTHON_SDK),
-            "TypeScript SDK": partial(measure_stdio, ["node", SERVERS / "peer_typescript_sdk.mjs"]),
-            "mcpsh, 1,000 tools": partial(measure_large_script, write_large_script(folder, 1000)),
-            "mcpsh, 4,000 tools": partial(measure_large_script, write_large_script(folder, 4000)),
-            "mcpsh, HTTP": partial(measure_http, [*MCPSH, SERVERS / "mcpsh_tools.sh", "--http"]),
-            "Python SDK, HTTP": partial(measure_http, PYTHON_SDK),
-            "mcpsh, large values": measure_sizes,
-        }
-        if options.beside:
-            other = [options.beside, "serve", SERVERS / "mcpsh_tools.sh"]
-            subjects["the other mcpsh"] = partial(measure_stdio, other)
-            subjects["the other mcpsh, HTTP"] = partial(measure_http, [*other, "--http"])
-        samples = {name: defaultdict(list) for name in subjects}
-        names = list(subjects)
-        for turn in range(rounds):
-            print(f"round {turn + 1} of {rounds}", file=sys.stderr)
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                subjects[name](samples[name])
+        for turn in range(options.rounds):
+            print(f"round {turn + 1} of {options.rounds}", file=sys.stderr)
+            measure_starts(stdio, samples)
+            measure_calls(StdioServer, stdio, samples)
+            measure_calls(HttpServer, http, samples)
+            for name, command in stdio.items():
+                measure_alone(command, samples[name])
+            for count in (1000, 4000):
+                measure_large_script(write_large_script(folder, count), samples[f"mcpsh, {count:,} tools"])
+            measure_sizes(samples["mcpsh, large values"])
     figures = {name: summarise(each) for name, each in samples.items()}
     columns = [
         "first list",
