@@ -20,11 +20,13 @@ GAVE_UP = "[… a program that was passing the output on had not finished, so th
 _CRASHES = {126, 127, *range(132, 138), 139}  # cannot run, not found, and signals that only faults send
 _STDERR_TAIL = 2000
 _SIGPIPE = "status 141 is SIGPIPE: under `set -o pipefail`, a reader such as `head` closed a pipe early"
-_TRACE_OR_FRAME = r"""(?mx)
-    ^(?: \++\ .*                                                        # bash -x
-       | Traceback\ \(most\ recent\ call\ last\):
+_TRACE = r"(?m)^\++ .*(?:\n|\Z)"  # of bash -x
+_STACK_FRAME = r"""(?mx)
+    ^(?: Traceback\ \(most\ recent\ call\ last\):
        | \ \ File\ ".*",\ line\ \d+.* (?:\n\ {4}.*)*                    # Python
-       | [ \t]+ at\ .* (?:\)|:\d+) (?:\ \{)? | \t\.\.\.\ \d+\ more      # JavaScript, Java
+       | [ \t]+ at\ .* \D:\d+ (?::\d+)? \)? (?:\ \{)?                   # JavaScript, Java
+       | [ \t]+ at\ .* \( (?:Native\ Method|Unknown\ Source|native|<anonymous>|index\ \d+) \)
+       | \t\.\.\.\ \d+\ more
        | [ \t]+ from\ \S+:\d+:in\ .*                                    # Ruby
        | goroutine\ \d+\ \[.*\]: (?:\n\S.*\n\t.*)*                      # Go
      )(?:\n|\Z)"""
@@ -57,7 +59,9 @@ async def classify(run: RunResult) -> Success | Failure:
 
 def readable_stderr(run: RunResult) -> str:
     """Return stderr without what only the operator can use: bash's errors, trace lines and stack frames."""
-    said, errors = run.stderr and re.sub(_TRACE_OR_FRAME, "", run.stderr), tuple(set(run.bash_errors))
+    said, errors = run.stderr and re.sub(_STACK_FRAME, "", run.stderr), tuple(set(run.bash_errors))
+    if "+ " in said and not re.search(r"(?m)^- ", said):  # beside lines that begin with a minus, they are a diff
+        said = re.sub(_TRACE, "", said)
     if errors:
         said = "\n".join(line for line in said.split("\n") if not line.rstrip().endswith(errors))
     return said.rstrip("\n")

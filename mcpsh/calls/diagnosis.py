@@ -16,7 +16,7 @@ from mcpsh.shell.errors import BASH_ERROR_PLACE
 _SIGKILL, _SIGPIPE, _SIGXCPU, _SIGXFSZ = 137, 141, 152, 153
 _ABOUT_A_FILE = (
     r"(?P<cd>(?:cd|pushd): )?(?P<file>.*): "
-    r"(?P<fault>No such file or directory|Not a directory|Is a directory|Permission denied|File name too long)"
+    r"(?P<fault>No such file or directory|(?:Not|Is) a directory|Permission denied|File name too long|invalid option)"
 )
 _LIMITS_PROCESSOR_TIME = r"\bulimit\b[^;&|#]*\s-[A-Za-z]*t"
 

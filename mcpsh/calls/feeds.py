@@ -1,82 +1,135 @@
 """Finds out whether the command that fed a helper has failed, as in `cat /missing | mcp_rows rows`.
 
-Bash tells us only exit statuses, and 1 is also how `grep` says that it found nothing. So the judgement also rests on
-what was written to stderr, and on the text of the statement that called the helper.
+Bash tells us only exit statuses, and 1 is also how `grep` says that it found nothing. So each status is matched with
+its command in the script's syntax tree, and with what was last written to stderr. This is imported only for a call in
+which some such status was not 0.
 """
 
+import os
 import re
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
-from mcpsh.script.scanner import SourceFile
+from tree_sitter import Node
+
+from mcpsh.calls.result import Feed
+from mcpsh.script import syntax
+from mcpsh.script.syntax import SyntaxTree, name_of, text_of
 
 _SIGPIPE = 141  # a reader such as `head` had enough
 _MAY_MEAN_NO = (1, 123)  # the second is what xargs makes of a 1
-_ANSWERS_WITH_STATUS = r"(?<![\w-])(?:[efpz]?grep|rg|ag|diff|cmp|test|which|command -v|type|done)(?![\w-])|\[\[? |&&"
+_ANSWER_WITH_STATUS = {"grep", "egrep", "fgrep", "zgrep", "pgrep", "rg", "ag", "diff", "cmp", "test", "which", "type"}
 _SOUNDS_LIKE_AN_ERROR = (
     r"(?i)error|fatal|fail|cannot|can't|could not|unable|denied|refused|not found|no such|invalid|exception|is a dir"
 )
-_CONTINUES = ("\\", "|", "&&", "$(")
-_MAX_STATEMENT_LINES = 50
+_LAST_LINES = 5  # of stderr, as a usage message or a hint may follow the error
 
 
-class Feed(NamedTuple):
-    """How a helper got its value."""
-
-    statuses: Sequence[int] | None  # of the commands that made it. None if bash could not tell us
-    statement: str  # the helper's, or "" if it is in no file
-    is_empty: bool
-    stderr: str  # the end of what the call had written by then
-
-    def failed_status(self, ok_statuses: Collection[int]) -> int | None:
-        """Return the status of the command that failed, if one did."""
-        # Where there is a value, or no statement to go by, stderr may well be some other command's progress.
-        has_complained = bool(
-            self.stderr.strip()
-            if self.is_empty and self.statement and self.statuses
-            else re.search(_SOUNDS_LIKE_AN_ERROR, self.stderr)
-        )
-        if self.statuses is None:
-            is_piped = self.is_empty and re.search(r"\||<\(", self.statement)
-            return 1 if is_piped and has_complained and not re.search(_ANSWERS_WITH_STATUS, self.statement) else None
-        failed = [status for status in self.statuses if status != _SIGPIPE and status not in ok_statuses]
-        for status in failed:
-            # An author who has redirected stderr expects the failure, as in `ls *.log 2>/dev/null`.
-            if status not in _MAY_MEAN_NO and (has_complained or (self.is_empty and "2>" not in self.statement)):
-                return status
-        noes = [status for status in failed if status in _MAY_MEAN_NO]
-        return noes[0] if has_complained and len(noes) > len(re.findall(_ANSWERS_WITH_STATUS, self.statement)) else None
+def failed_status(feeds: Iterable[Feed], tree: SyntaxTree, ok_statuses: Collection[int]) -> int | None:
+    """Return the status of the first command that failed while feeding a helper, if one did."""
+    for feed in feeds:
+        for status, command in _feeders(feed, tree):
+            if status != _SIGPIPE and status not in ok_statuses and _has_failed(status, command, feed, tree):
+                return status or 1
+    return None
 
 
-def statement_at(source: SourceFile | None, line: int, words: Sequence[str]) -> str:
-    """Return the text of the statement that has a helper's first `words`, around a line. It is a rough cut."""
-    lines = source.lines if source else []
-    first = last = min(line, len(lines)) - 1
-    while first > max(0, last - _MAX_STATEMENT_LINES) and (
-        lines[first - 1].rstrip().endswith(_CONTINUES) or lines[first].lstrip().startswith(("|", ")"))
-    ):
-        first -= 1
-    while last < min(len(lines), line + _MAX_STATEMENT_LINES) - 1 and lines[last].rstrip().endswith(_CONTINUES):
-        last += 1
-    text = " ".join(lines[max(first, 0) : last + 1])
-    # A semicolon in quotes or parentheses ends no statement, and nor does the one before `done` or a closing brace.
-    statements = re.findall(
-        r"""(?:\\.|'[^']*'|"(?:\\.|\$\([^()]*\)|[^"\\])*"|\([^()]*\)|; *(?:done|\} *\|)|[^;])+""", text
-    )
-    call = r"""["'\s]+""".join(map(re.escape, words)) + r"(?![\w.])"
-    return next((each for pattern in (call, words[0]) for each in statements if re.search(pattern, each)), "")
+def _feeders(feed: Feed, tree: SyntaxTree) -> list[tuple[int | None, Node | None]]:
+    """Return the status and the code of each command that fed a helper. Either is None if it is not known."""
+    status, *of_last_pipeline = feed.statuses or [0]
+    if not (call := _find_call(feed, tree)):  # `eval` made it
+        # A substitution sets $? and leaves PIPESTATUS alone. If they agree, $? may be that of the command before.
+        return [(each, None) for each in [status] * (status not in of_last_pipeline) + list(feed.pipeline[1:-1])]
+    parts = [call, *_redirections_of(call)]
+    feeders: list[tuple[int | None, Node | None]] = [(None, each) for each in _outermost(parts, "process_substitution")]
+    if substitutions := _outermost(parts, "command_substitution"):
+        feeders.append((status, substitutions[-1]))
+    pipeline = next((each for each in syntax.ancestors(call) if each.type == "pipeline"), None)
+    if pipeline and not _is_handled(pipeline, feed):
+        commands = [each for each in _commands_of(pipeline) if each.end_byte <= call.start_byte]
+        is_known = len(feed.pipeline) == len(_commands_of(pipeline)) + 1
+        feeders += zip(feed.pipeline[1:] if is_known else [None] * len(commands), commands, strict=False)
+    return feeders
 
 
-def substitution_status(entry: Sequence[int], statement: str, helper: str) -> list[int]:
-    """Return the status of the last `$(…)` in a helper's words, if it failed. `entry` is its $? and PIPESTATUS.
+def _has_failed(status: int | None, command: Node | None, feed: Feed, tree: SyntaxTree) -> bool:
+    lines = feed.stderr.strip().splitlines()[-_LAST_LINES:]
+    has_complained = bool(re.search(_SOUNDS_LIKE_AN_ERROR, "\n".join(lines)))
+    if command:
+        if re.search(r"(?:2|&)>", text_of(command)):
+            return False  # its author expects it to fail, as in `ls *.log 2>/dev/null`
+        functions = tree.reachable(name for name, _ in syntax.commands_run(command))
+        code = [command, *(tree.functions[name].node for name in functions)]
+        programs = {name for each in code for name, _ in syntax.commands_run(each)}
+        speaker = os.path.basename(lines[-1].partition(": ")[0]) if lines else ""
+        if status is None:  # a subshell cannot tell us, so only an error in the command's own name will do
+            return feed.is_empty and has_complained and speaker in programs
+        if status in _MAY_MEAN_NO and _answers_with_status(command, tree):
+            return False
+        if speaker in programs or (lines and any(">&2" in text_of(each) for each in code)):
+            has_complained = True
+        elif speaker in tree.external_commands():
+            has_complained = False  # that was an earlier command
+    return has_complained or (feed.is_empty and status not in _MAY_MEAN_NO)
 
-    A substitution sets $? and leaves PIPESTATUS alone. If the two agree, $? may be that of the command before.
-    """
-    status, *of_last_pipeline = entry or [0]
-    is_substituted = re.search(r"\$\((?!\()|`", statement.partition(helper)[2])
-    return [status] if status and (is_substituted or (status not in of_last_pipeline and not statement)) else []
+
+def _answers_with_status(code: Node, tree: SyntaxTree, depth: int = 0) -> bool:
+    """Return whether some code may end with a test or a search, whose status 1 only means no."""
+    if code.type == "test_command":
+        return True
+    if code.type == "command":
+        words = {name_of(code)}
+        if words & {"xargs", "git", "sudo", "env", "command", "timeout"}:
+            words.update(map(text_of, syntax.arguments_of(code)))
+        if (function := tree.functions.get(name_of(code))) and depth < 8:
+            return _answers_with_status(function.node, tree, depth + 1)
+        return bool(words & _ANSWER_WITH_STATUS)
+    parts = [each for each in syntax.children_of(code) if not each.type.endswith("_redirect")]
+    return any(_answers_with_status(each, tree, depth) for each in (parts if code.type == "list" else parts[-1:]))
 
 
-def is_handled(statement: str) -> bool:
-    """Return whether a statement looks at the status of its pipeline."""
-    return bool(re.search(r"^\W*(?:\w+\W+\{\s*)?(?:if|elif|while|until)\s|mcp_rows\b.*\|\|", statement))
+def _find_call(feed: Feed, tree: SyntaxTree) -> Node | None:
+    """Return the command that called a helper. Bash may give any line of its statement."""
+
+    def distance(call: Node) -> int:
+        whole = next((each for each in syntax.ancestors(call) if each.type == "pipeline"), call)
+        return max(0, syntax.line_of(whole) - feed.where.line, feed.where.line - syntax.last_line_of(whole))
+
+    def has_another_field(call: Node) -> bool:
+        return "".join(map(text_of, syntax.arguments_of(call)[:1])).strip("\"'") != feed.first_word
+
+    parsed = (node for path, node, _ in tree.fragments if path == feed.where.file and not node.has_error)
+    nearby = (node for node in parsed if syntax.line_of(node) <= feed.where.line <= syntax.last_line_of(node))
+    calls = [call for node in nearby for call in syntax.commands(node, feed.helper) if not distance(call)]
+    return min(calls, key=has_another_field, default=None)
+
+
+def _commands_of(pipeline: Node) -> list[Node]:
+    """Return the commands of a pipeline. After a redirection, the grammar nests the earlier ones under it."""
+    first, *others = syntax.children_of(pipeline)
+    inner = first.child_by_field_name("body") if first.type == "redirected_statement" else None
+    if inner and inner.type == "pipeline":
+        return [*_commands_of(inner)[:-1], first, *others]
+    return [first, *others]
+
+
+def _redirections_of(call: Node) -> list[Node]:
+    """Return the redirections after a command. The grammar hangs them on the whole list or pipeline that it ends."""
+    around = (each for each in syntax.ancestors(call) if each.type == "redirected_statement")
+    owners = (each for each in around if each.children[0].end_byte == call.end_byte)
+    return [redirection for each in owners for redirection in each.children[1:]]
+
+
+def _outermost(nodes: Iterable[Node], kind: str) -> list[Node]:
+    return [found for node in nodes for found in ([node] if node.type == kind else _outermost(node.children, kind))]
+
+
+def _is_handled(pipeline: Node, feed: Feed) -> bool:
+    """Return whether the script has seen its pipeline fail, which takes pipefail, or has said that it does not mind."""
+    if pipeline.parent and pipeline.parent.type == "redirected_statement":
+        pipeline = pipeline.parent
+    after, parent = pipeline.next_sibling, pipeline.parent
+    has_fallback = bool(after and after.type == "||")
+    if has_fallback and text_of(pipeline.next_named_sibling) in ("true", ":"):
+        return True
+    is_a_condition = bool(parent and pipeline in parent.children_by_field_name("condition"))
+    return any(feed.pipeline[:1]) and (has_fallback or is_a_condition)

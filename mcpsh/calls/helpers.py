@@ -11,13 +11,12 @@ from typing import NamedTuple
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import Diagnostic, Location, ParseError
 from mcpsh.base.jsontext import Json
-from mcpsh.calls import feeds, rows
+from mcpsh.calls import rows
 from mcpsh.calls.context import Services
 from mcpsh.calls.elicitation import Question
 from mcpsh.calls.failures import KIND_OF_CLASS, Failure
-from mcpsh.calls.feeds import Feed
 from mcpsh.calls.output import Capture
-from mcpsh.calls.result import FieldPath, RunResult
+from mcpsh.calls.result import Feed, FieldPath, RunResult
 from mcpsh.calls.rows import number_in
 from mcpsh.config import kinds
 from mcpsh.loading.script import LoadedScript
@@ -31,7 +30,7 @@ from mcpsh.wire.protocol import LOG_LEVELS
 
 _URI = r"[A-Za-z][A-Za-z0-9+.-]*:.+"
 _MAX_NOTICE_LENGTH = 2**17  # even escaped, this fits the largest event that clients take
-_MAX_FEEDS = 1000
+_MAX_FEEDS = 100
 _EPOCH_SECONDS = 1e9  # nobody waits 30 years: a number above this is a time, as in X-RateLimit-Reset
 _PARSED_TYPES = ("integer", "number", "boolean", "object")  # no empty word or JSON array is one of these
 
@@ -106,24 +105,19 @@ def _apply(message: HelperMessage, script: LoadedScript, server: Services, run: 
 def _note_feed(run: RunResult, message: HelperMessage, where: Location) -> None:
     """Keep what will tell whether a helper's value came from a command that failed."""
     reads_a_stream = message.helper in ("mcp_rows", "mcp_attach")
-    if len(run.feeds) >= _MAX_FEEDS or not (reads_a_stream or any(message.statuses[:1])):
-        return
-    words = [message.helper, *map(text.readable, message.arguments[:1])]
-    statement = feeds.statement_at(run.tool.script.sources.get(where.file), where.line, words)
     is_empty = not (message.attachment if reads_a_stream else b"".join(message.arguments[1:])).strip()
-    statuses = feeds.substitution_status(message.statuses, statement, message.helper)
-    if statuses or reads_a_stream:
-        run.feeds.append(Feed(statuses or None, statement, is_empty, run.last_stderr()))
+    first_word = text.readable(b"".join(message.arguments[:1]))
+    if reads_a_stream or any(message.statuses[:1]):
+        if run.feeds and not run.feeds[-1].is_suspect:
+            run.feeds.pop()
+        if len(run.feeds) < _MAX_FEEDS:
+            run.feeds.append(Feed(message.helper, first_word, where, is_empty, run.last_stderr(), message.statuses))
 
 
 def _after_pipeline(run: RunResult, statuses: Sequence[int]) -> None:
-    """Complete the latest feed with how its pipeline ended."""
-    status, *of_each = statuses or [0]
-    if len(of_each) > 1 and run.feeds and run.feeds[-1].statuses is None:
-        feed = run.feeds.pop()
-        is_handled = status and feeds.is_handled(feed.statement)  # only under pipefail does the script see a failure
-        if any(of_each) and not is_handled:
-            run.feeds.append(feed._replace(statuses=of_each[:-1], stderr=run.last_stderr()))
+    """Complete the latest feed with $? and PIPESTATUS. With only one of the latter, a subshell ran the pipeline."""
+    if len(statuses) > 2 and run.feeds and not run.feeds[-1].pipeline:
+        run.feeds[-1] = run.feeds[-1]._replace(pipeline=statuses, stderr=run.last_stderr())
 
 
 def _on_error(run: RunResult, message: HelperMessage) -> None:

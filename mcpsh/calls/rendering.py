@@ -125,7 +125,8 @@ def _failure_for_model(run: RunResult, budget: Budget, failure: Failure) -> Fail
         stderr.feed(readable_stderr(run))
     tail = stderr.text(end_matters=True)
     if failure.is_plain:
-        closing = f"{name} failed with exit status {run.status}."
+        how = ": this is the server's own answer, and not the tool's" if run.is_refused else ""
+        closing = f"{name} failed{how or f' with exit status {run.status}'}."
         parts = [run.stdout, tail, GAVE_UP if run.gave_up_output else "", closing, *run.explanation]
     elif run.failure and not run.misuse:  # it is in its author's words, which need not sound like a failure
         return failure._replace(messages=[f"{parts[0]}\n{name} failed: {failure.code}."])

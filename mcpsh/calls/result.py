@@ -3,16 +3,16 @@
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from mcpsh.base import jsontext
-from mcpsh.base.errors import Diagnostic, ParseError
+from mcpsh.base.errors import Diagnostic, Location, ParseError
 from mcpsh.base.jsontext import MAX_MESSAGE_BYTES, Json
 from mcpsh.base.redactor import Redactor
 from mcpsh.base.waiting import in_thread
 from mcpsh.calls.context import CallContext
 from mcpsh.calls.elicitation import Question
 from mcpsh.calls.failures import Failure
-from mcpsh.calls.feeds import Feed
 from mcpsh.calls.output import Capture, LinesAsProgress, TerminalStream
 from mcpsh.calls.paging import Budget, Transcript
 from mcpsh.calls.rows import TooManyRows, WrongRows
@@ -26,6 +26,22 @@ _STDERR_BYTES = 65536
 _LAST_STDERR_BYTES = 2000
 
 
+class Feed(NamedTuple):
+    """One use of a helper whose value may have come from a command that failed. feeds.py judges it."""
+
+    helper: str
+    first_word: str
+    where: Location
+    is_empty: bool
+    stderr: str  # the end of what the call had written by then
+    statuses: Sequence[int]  # $? and PIPESTATUS when it was called
+    pipeline: Sequence[int] = ()  # the same after its pipeline, if the worker itself ran that
+
+    @property
+    def is_suspect(self) -> bool:
+        return any(self.statuses[:1]) or any(self.pipeline) or bool(self.is_empty and self.stderr and not self.pipeline)
+
+
 class RunResult:
     """The output, the exit and the helpers' effects of one run. Its texts are masked."""
 
@@ -33,6 +49,7 @@ class RunResult:
     ending = Ending.EXITED
     status: int | None = None
     output_end = OutputEnd.WHOLE
+    is_refused = False  # whether a legacy server's loop kept back the call or its output. The status is then 1
     # `finish` sets these.
     stdout = ""  # less bash's errors
     stderr = ""
@@ -56,7 +73,7 @@ class RunResult:
         self.questions: list[Question] = []
         self.items: list[Json] = []  # each has a `role` and a `content` block, and an attachment's `uri`
         self.fields: Json = {}
-        self.feeds: list[Feed] = []  # the helpers' values that may have come from a failed command
+        self.feeds: list[Feed] = []
         self._field_sizes: dict[FieldPath, int] = {}
         self._unread_rows: dict[FieldPath, list[Callable[[], Iterable[object]]]] = {}
         self._kept_bytes = 0
@@ -98,8 +115,8 @@ class RunResult:
             follower.close()
         if self._unread_rows and not self.has_too_many_rows:
             await in_thread(self.read_rows)
-        if self.feeds and self.status in (ok := self.tool.spec.ok_statuses):  # their failure is the call's
-            self.status = next(filter(None, (feed.failed_status(ok) for feed in self.feeds)), self.status)
+        if self.feeds and self.status in self.tool.spec.ok_statuses and any(each.is_suspect for each in self.feeds):
+            self.status = await in_thread(self._failed_feed) or self.status
         self._output.finish(self)
         if self.status != 0 or self.tool.limits.stderr == "merge":
             self.stdout = self.take_bash_errors(self.stdout).rstrip("\n")
@@ -165,6 +182,13 @@ class RunResult:
             self.output_fault = str(wrong)
         except TooManyRows:
             self.has_too_many_rows = True
+
+    def _failed_feed(self) -> int | None:
+        """Return the status of a command that failed while it fed a helper. That failure is the call's."""
+        from mcpsh.calls import feeds
+
+        suspects = (each for each in self.feeds if each.is_suspect)
+        return feeds.failed_status(suspects, self.tool.script.syntax_tree, self.tool.spec.ok_statuses)
 
     def _keep(self, size: int) -> None:
         if self._kept_bytes + size > MAX_MESSAGE_BYTES:

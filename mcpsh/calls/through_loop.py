@@ -27,17 +27,14 @@ async def run_through_loop(loop: MainLoop, request: RunRequest, arguments: Json,
             run.failure = _no_answer(run, exchange)
         return
     is_error, said, blocks = _read(exchange.answer)
-    status = exchange.tool_status
-    if status is None or (is_error and not status):  # the loop has refused the call, or the tool's output
-        status = 1
-    # A core may flatten the output, and put some words around a failure's. If it hid any of it, only its own will do.
     raw = exchange.tool_output or b""
-    printed, answered = "".join(raw.decode(errors="replace").split()), "".join(said.split())
-    is_the_same = printed == answered or (exchange.tool_status and printed and printed in answered)
+    is_the_same = "".join(raw.decode(errors="replace").split()) == "".join(said.split())  # a core may flatten it
     run.on_stdout(raw if is_the_same else said.encode(errors="replace"))
     for block in blocks:
         run.add_item("user", run.ctx.server.redactor.mask_json(block), 0)
-    run.on_exit(Ending.EXITED, status, OutputEnd.WHOLE)
+    status = exchange.tool_status
+    run.is_refused = status is None or (is_error and not status)
+    run.on_exit(Ending.EXITED, 1 if run.is_refused else status, OutputEnd.WHOLE)
 
 
 def _read(answer: Json) -> tuple[bool, str, list[Json]]:
@@ -47,6 +44,7 @@ def _read(answer: Json) -> tuple[bool, str, list[Json]]:
     result = answer.get("result")
     if not (isinstance(result, dict) and isinstance(content := result.get("content"), list)):
         return isinstance(result, dict) and result.get("isError") is True, _text_of(result), []
+    content = content or list(filter(None, [result.get("structuredContent")]))
     texts = [_text_of(block) for block in content if not _is_media(block)]
     return result.get("isError") is True, "\n".join(texts), list(filter(_is_media, content))
 

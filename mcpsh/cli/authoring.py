@@ -166,6 +166,10 @@ def migrate_command(config: Config, output: Path | None, without_core: bool) -> 
     files.create_script(output, content)
     click.echo(f"Wrote {output}. Loaded both scripts, and they serve the same {len(new.tools)} tool(s).")
     click.echo("Tags in its header keep one call at a time, the 15-minute timeout and the handling of stderr.")
+    if old.main_loop:
+        click.echo(
+            "The port does nothing that the edited core did. Move its checks into the tools before you serve it."
+        )
     if any(tool.params for tool in new.tools.values()):
         click.echo("Tools with @param tags now refuse unknown arguments.")
 

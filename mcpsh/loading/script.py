@@ -25,6 +25,7 @@ from mcpsh.wire.content import is_textual
 if TYPE_CHECKING:
     from mcpsh.loading.main_loop import MainLoop
     from mcpsh.sandbox.confinement import Sandbox
+    from mcpsh.script.syntax import SyntaxTree
 
 Number = TypeVar("Number", int, float)
 _ERREXIT = r"\bset\b.*\s(?:-[a-zA-Z]*e|errexit)"
@@ -109,6 +110,12 @@ class LoadedScript:
     def mentions(self, pattern: str) -> bool:
         """Return whether any of its code matches a pattern."""
         return any(re.search(pattern, "\n".join(line for _, line in each.code)) for each in self.sources.values())
+
+    @cached_property
+    def syntax_tree(self) -> "SyntaxTree":
+        from mcpsh.script.syntax import SyntaxTree  # few calls need the parser
+
+        return SyntaxTree(self.sources)
 
     @cached_property
     def traits(self) -> set[str]:

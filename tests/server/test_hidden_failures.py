@@ -17,6 +17,13 @@ FAILING = {
     "cat /missing | grep x | mcp_rows rows": MISSING,
     "cat /missing |\n  sort |\n  mcp_rows rows": MISSING,
     "{ echo a; cat /missing; } | mcp_rows rows": MISSING,
+    "cd / && cat /missing | mcp_rows rows": MISSING,
+    '[[ -d /usr ]] && mcp_set rows "$(cat /missing)"': MISSING,
+    "cat /missing | sed 's/type/test/' 2>/dev/null | mcp_rows rows": MISSING,
+    "cat /missing | while read -r line; do echo $line; done | mcp_rows rows": MISSING,
+    "(cd /; cat /missing | grep x | mcp_rows rows)": MISSING,
+    "cat /missing | mcp_rows rows || mcp_fail stale_state Never.": MISSING,
+    "(exit 22) | sort 2>/dev/null | mcp_rows rows": "exited with status 22",
     "down | mcp_rows rows": "the database is down",
     "(exit 22) | mcp_rows rows": "exited with status 22",
     "set -o pipefail; cat /missing | mcp_rows rows; true": MISSING,
@@ -34,6 +41,13 @@ NORMAL = {
     "echo searching >&2; grep nothing /dev/null | mcp_rows rows": [],
     "{ echo 50% >&2; echo a; } | grep nothing | mcp_rows rows": [],
     "echo /dev/null | xargs grep nothing | mcp_rows rows": [],
+    "echo searching >&2; grep nothing /dev/null | awk '\n{ print $1 }\n' |\n# a comment\nmcp_rows rows": [],
+    "echo searching >&2; search | mcp_rows rows": [],
+    "echo no errors yet >&2; cd / && ls /missing 2>/dev/null | mcp_rows rows": [],
+    "cat /missing | mcp_rows rows || true": [],
+    'echo asking >&2; mcp_set rows "$(printenv NOT_SET)"': [""],
+    'cat /missing; mcp_set rows "$(printenv NOT_SET)"': [""],
+    'cat /missing; mcp_set rows "$(cat /other 2>/dev/null)"': [""],
     "yes | head -n 2 | mcp_rows rows": ["y", "y"],
     "{ echo working >&2; echo a; } | mcp_rows rows": ["a"],
     "ls /missing 2>/dev/null | mcp_rows rows": [],
@@ -57,7 +71,10 @@ def fed(tmp_path_factory, bash):
     """Call the tool that has this code. Each is written out, as the text of a statement counts."""
     script, tags = tmp_path_factory.mktemp("feeds") / "tools.sh", "# @returns rows string[]\n# @returns other? string\n"
     tools = "".join(f"{tags}tool_t{number}() {{\n  {code}\n}}\n" for number, code in enumerate(CASES))
-    script.write_text('down() { echo "the database is down" >&2; return 1; }\n' + tools)
+    script.write_text(
+        'odd() { [[ -d / ]] && :; }\ndown() { echo "the database is down" >&2; return 1; }\nsearch() { grep x /dev/null; }\n'
+        + tools
+    )
     with Stdio(script, "--bash", bash) as server:
         yield lambda code: server.call(f"t{CASES.index(code)}")
 
@@ -93,6 +110,7 @@ def aside(stderr):
         ("cd /missing; echo deployed", "deployed", aside("cd: /missing: No such file or directory")),
         ('"$MCP_SCRIPT_DIR/gone"; echo on', "on", aside("gone: No such file or directory")),
         ("(echo $((1 +* hush))); echo on", "on", aside("bash reported an error in the tool's own code")),
+        ("printf '  at step 3 (last)\\n+ new\\n- old' >&2; echo done", "done", aside("at step 3 (last)\n+ new\n- old")),
         ("seq 500 >&2; echo done", "done", aside("\n".join(map(str, range(491, 501))))),
         (
             "(sleep 600; echo ok) &",
@@ -134,6 +152,7 @@ def test_status_141_is_explained(model, kit):
         ('cd "$at" || return 1', "nowhere", "There is no such folder: nowhere"),
         ('set -e; cd "$MCP_SCRIPT_DIR/$at"', "a/b/", "There is no such folder: a/b/"),
         ('cd "$at" || return 1', "/etc/passwd", "Not a directory: /etc/passwd"),
+        ('cd "$at" || return 1', "-x", "invalid option: -x"),
         ('wc -l <"$at.txt"', "notes", "There is no such file or folder: notes"),
         ("cd /misconfigured || return 1", "fine", None),
         ('"$at"', "/missing", None),
@@ -142,7 +161,7 @@ def test_status_141_is_explained(model, kit):
 def test_a_missing_file_is_the_requests_fault_if_the_request_named_it(write, bash, code, value, said):
     with Stdio(write(f"# @param at string\ntool_a() {{ {code}; }}"), "--bash", bash) as server:
         result = server.call("a", at=value)
-    assert (result.code, result.texts) == ("tool_error", [said]) if said else result.code == "internal_error"
+    assert (result.code, result.texts[-1]) == ("tool_error", said) if said else result.code == "internal_error"
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ _UPSTREAM = {
 _FILTERED_LOOP = rf"""(?x)
       (?:^|[;&|]\ *) (?!\ *(?:tee|cat)\b) [^|;&#]+ \|\ *{MAIN_LOOP}\b
     | (?:^|[;&|\s]) {MAIN_LOOP}\b (?:[^|;&#]|>&)* (?:\|(?!\|)&?|(?:<\ *<|(?<!2)>\ *>)\() (?!\ *(?:tee|cat)\b)"""
+_FILTERED_SHELL = r"\bexec\b[^;#]*(?:(?<![2-9])> *>|(?<![1-9])< *<)\((?! *(?:tee|cat)\b)"
 
 
 def needs_own_loop(sources: Mapping[Path, SourceFile], manifest: Manifest) -> bool:
@@ -36,9 +37,24 @@ def needs_own_loop(sources: Mapping[Path, SourceFile], manifest: Manifest) -> bo
 
 def filters_around_loop(sources: Mapping[Path, SourceFile]) -> Iterator[Diagnostic]:
     """Yield an error for each program that is piped into the main loop or out of it, as we would bypass that."""
+    cause = f"the messages of {MAIN_LOOP} pass a filter, which mcpsh would bypass"
+    fix = f"Move the filter into the function {MAIN_LOOP}, around its loop."
     for source in sources.values():
         for number, line in source.code:
-            if MAIN_LOOP in line and not defined_on(line) and re.search(_FILTERED_LOOP, line):
-                cause = f"the messages of {MAIN_LOOP} pass a filter, which mcpsh would bypass"
-                fix = f"Move the filter into the function {MAIN_LOOP}, around its loop."
-                yield Diagnostic(Location(source.path, number), cause, fix)
+            where = Location(source.path, number)
+            is_piped = MAIN_LOOP in line and not defined_on(line) and re.search(_FILTERED_LOOP, line)
+            if is_piped or ("exec" in line and re.search(_FILTERED_SHELL, line) and _is_outside_calls(where, sources)):
+                yield Diagnostic(where, cause, fix)
+
+
+def _is_outside_calls(where: Location, sources: Mapping[Path, SourceFile]) -> bool:
+    """Return whether a line is in no function that the main loop or a tool runs."""
+    from mcpsh.script import syntax
+
+    tree = syntax.SyntaxTree(sources)
+    run = tree.reachable([MAIN_LOOP, *(name for name in tree.functions if name.startswith("tool_"))])
+    spans = (
+        (path, syntax.line_of(node), syntax.last_line_of(node))
+        for path, node, _ in map(tree.functions.__getitem__, run)
+    )
+    return not any(path == where.file and first <= where.line <= last for path, first, last in spans)
