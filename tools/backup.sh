@@ -27,7 +27,7 @@ tool_backup_create() {
   [[ -d $folder ]] || mcp_fail resource_not_found "That is not a folder. Ask the user which folder they mean."
   mkdir -p "$BACKUP_DIR"
   local total archive entries
-  total=$(find "$folder" | wc -l)
+  total=$(find -H "$folder" | wc -l)
   archive=${folder##*/}-$(date +%Y%m%d-%H%M%S)-${MCP_CALL_ID:0:4}.tar.gz
 
   # The trap also runs after a cancellation or a timeout, so no half-written archive is left.

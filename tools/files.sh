@@ -21,7 +21,7 @@ require() {
 tool_files_list() {
   require -d folder "$folder"
   cd "$ROOT" || return
-  find "$(relative "$folder")" -mindepth 1 -maxdepth "$depth" -name .git -prune -o \
+  find -H "$(relative "$folder")" -mindepth 1 -maxdepth "$depth" -name .git -prune -o \
     -type d -exec printf '%s/\n' {} + -o -print | sed 's|^\./||' | sort
 }
 
@@ -44,8 +44,8 @@ tool_files_read() {
 tool_files_search() {
   require -d folder "$folder"
   cd "$ROOT" || return
-  # find never follows a link out of the folder, as some greps would.
-  find "$(relative "$folder")" -name .git -prune -o -type f -exec grep -IHnF -e "$phrase" {} + | sed 's|^\./||'
+  # -H follows only the link that was named, which is checked. Some greps would follow others out of the folder.
+  find -H "$(relative "$folder")" -name .git -prune -o -type f -exec grep -IHnF -e "$phrase" {} + | sed 's|^\./||'
 }
 
 # Get an image, a PDF or any other whole file of up to 10 MB.

@@ -1,5 +1,6 @@
 """The commands for a script's author: `check`, `migrate`, `install` and `bundle`."""
 
+from mcpsh.base.errors import Location
 from mcpsh.config.resolving import Config
 from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import Env
@@ -9,7 +10,9 @@ def declared_settings(config: Config, scripts: list[LoadedScript]) -> list[Env]:
     """Return the `@env` settings that the .toml file does not set. If two scripts' defaults differ, there is none."""
     by_name: dict[str, Env] = {}
     for served, script in zip(config.scripts, scripts, strict=True):
-        for env in (env for env in script.spec.env if env.name not in served.env):
+        secrets, where = {env.name for env in script.spec.env if env.secret}, Location(config.file or script.path)
+        needed = [Env(each, True, None, name in secrets, f"For {name}", where) for name, each in served.references()]
+        for env in (*(env for env in script.spec.env if env.name not in served.env), *needed):
             other = by_name.get(env.name, env)
             by_name[env.name] = env._replace(
                 default=env.default if env.default == other.default else None,

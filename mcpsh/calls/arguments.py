@@ -9,11 +9,12 @@ from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import Json
 from mcpsh.base.waiting import in_thread
 from mcpsh.calls.failures import Failed, Failure, not_configured
+from mcpsh.config.kinds import local_path
 from mcpsh.loading.script import Tool
 from mcpsh.schema.messages import Violation, faults_of, wrong_value
 from mcpsh.schema.params import Param, root_variable, untyped
 from mcpsh.schema.repair import repair
-from mcpsh.script.specs import ANY_OBJECT, ToolSpec
+from mcpsh.script.specs import ToolSpec
 
 _MAX_FAULTS_SHOWN = 50
 _QUICK_VALUES = 200
@@ -39,10 +40,11 @@ def bind(tool: ToolSpec, given: Json, cwd: Path = Path(), settings: Mapping[str,
     """Return the arguments, or raise Failed with every fault at once. A `root=` may use `cwd` and `settings`."""
     schema = tool.input
     faults: list[Violation] = []
-    if schema.written is ANY_OBJECT or schema.surely_accepts(given):
+    if schema.surely_accepts(given):
         values = dict(given)
     else:
-        values = repair(given, schema.document, schema.document)
+        is_too_long = jsontext.number_out_of_range(given) is not None  # a repair would write the others out
+        values = dict(given) if is_too_long else repair(given, schema.document, schema.document)
         faults = faults_of(schema.errors(values))
     rejected = {fault.path[0] for fault in faults if fault.path} if faults else ()
     for param in tool.params:
@@ -50,8 +52,8 @@ def bind(tool: ToolSpec, given: Json, cwd: Path = Path(), settings: Mapping[str,
             values[param.name] = param.schema["default"]
         if param.name in values and param.name not in rejected:
             root = _resolve_root(tool.name, param.root, cwd, settings) if param.root else None
-            values[param.name] = _checked(values[param.name], [param.name], param.kind, root, faults)
-    as_json = jsontext.compact(values)
+            values[param.name] = _checked(values[param.name], [param.name], param, root, faults)
+    as_json = jsontext.compact_digits(values)
     if not is_unicode(as_json):
         broken = (name for name, value in values.items() if not is_unicode(name + jsontext.compact(value)))
         faults += [wrong_value([name], values[name], "text with no lone surrogate") for name in broken]
@@ -62,8 +64,8 @@ def bind(tool: ToolSpec, given: Json, cwd: Path = Path(), settings: Mapping[str,
     for param in tool.params:
         value = values.get(param.name)
         variables[param.name] = list(map(as_word, value or ())) if param.is_array else as_word(value)
-        if param.flag:
-            options += _as_options(param, param.flag, value)
+        if param.flag or param.off_flag:
+            options += _as_options(param, value)
             variables["MCP_ARGV"] = options
     return Arguments(values, as_json, variables)
 
@@ -104,41 +106,64 @@ def _is_small(given: Json) -> bool:
     return budget >= 0
 
 
-def _as_options(param: Param, flag: str, value: Any) -> Iterator[str]:
-    for item in value or () if param.is_array else [value]:
-        if item is True:
-            yield flag
-        elif item is not None and item is not False:
+def _as_options(param: Param, value: Any) -> Iterator[str]:
+    """Yield the words that an argument adds to MCP_ARGV."""
+    flag, items = param.flag or "", value or [] if param.is_array else [value]
+    if items and param.items == "list":
+        yield from [flag, *map(as_word, items)]
+        return
+    for item in [",".join(map(as_word, items))] if items and param.items == "comma" else items:
+        if isinstance(item, bool):
+            yield from filter(None, [flag if item else param.off_flag])
+        elif item is not None:
             yield from [flag + as_word(item)] if flag.endswith("=") else [flag, as_word(item)]
 
 
-def _checked(value: Any, path: Sequence[str | int], kind: str, root: Path | None, faults: list[Violation]) -> Any:
+def _checked(value: Any, path: Sequence[str | int], param: Param, root: Path | None, faults: list[Violation]) -> Any:
     """Return a value with any path in it resolved, and add the rules that it breaks to `faults`."""
     if isinstance(value, list):
-        return [_checked(item, [*path, index], kind, root, faults) for index, item in enumerate(value)]
+        return [_checked(item, [*path, index], param, root, faults) for index, item in enumerate(value)]
     if not isinstance(value, str) or not is_unicode(value):
         return value
-    if expected := broken_rule(kind, value):
+    # Only the first item of a list follows its flag, so a program would take a later "-x" for an option.
+    expected = broken_rule("operand" if param.items == "list" and not root else param.kind, value)
+    word = _under(root, value) if root and not expected else value
+    if word is None:
+        expected = "a path inside the served folder, relative to it"
+    elif param.items == "comma" and "," in word:
+        expected = "a value with no comma"
+    if expected:
         faults.append(wrong_value(path, value, expected))
-    elif root and (resolved := _under(root, value)):
-        return resolved
-    elif root:
-        faults.append(wrong_value(path, value, "a path inside the served folder, relative to it"))
-    return value
+    return word or value
 
 
 def _resolve_root(tool: str, root: str, cwd: Path, settings: Mapping[str, str]) -> Path:
     variable, rest = root_variable(root)
-    if variable and not settings.get(variable):
-        raise Failed(not_configured(tool, [f"the setting in root={root}"]))
-    return Path(os.path.realpath(cwd / os.path.expanduser((settings[variable] if variable else "") + rest)))
+    folder = local_path(os.path.expanduser((settings.get(variable, "") if variable else "") + rest))
+    if folder is None or (variable and not settings.get(variable)):
+        raise Failed(not_configured(tool, [f"a folder on this machine for root={root}"]))
+    return Path(os.path.realpath(cwd / folder))
 
 
-def _under(root: Path, path: str) -> str | None:
-    """Return the real path of `path`, or None if that is not inside `root`."""
-    if len(path) > _MAX_PATH_LENGTH:
+def _under(root: Path, written: str) -> str | None:
+    """Return a path as an absolute one, or None if it is not inside `root`.
+
+    A symlink at its end is kept, so that `rm` and `mv` act on the link. The link and its target must both be inside.
+    """
+    path = local_path(written) if len(written) <= _MAX_PATH_LENGTH else None
+    target = None if path is None else _real_path_under(root, root / path)
+    if path is None or target is None:
         return None
-    resolved = os.path.realpath(root / path)
+    folder, name = os.path.split(os.path.join(root, path))  # pathlib would drop the slash of "link/"
+    if not os.path.islink(os.path.join(os.path.realpath(folder), name)) or name in ("", ".", ".."):
+        return target
+    if inside := _real_path_under(root, Path(folder)):
+        return os.path.join(inside, name)
+    return target if target == str(root) else None  # the root itself may be known by a link
+
+
+def _real_path_under(root: Path, path: Path) -> str | None:
+    resolved = os.path.realpath(path)
     # At a symlink loop realpath gives up and only tidies the rest, which may leave a link unresolved.
     is_resolved = not any(os.path.islink(part) for part in [Path(resolved), *Path(resolved).parents])
     return resolved if is_resolved and Path(resolved).is_relative_to(root) else None

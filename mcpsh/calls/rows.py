@@ -30,9 +30,11 @@ class TooManyRows(Exception):
 
 def number_in(word: str) -> float | None:
     """Read a number as shell tools print them: `wc` pads its counts, and `bc` drops the zero before the point."""
-    if not re.fullmatch(r"\s*-?(\d{1,18}|\d{0,18}\.\d+)\s*", word, re.ASCII):
+    found = re.fullmatch(r"\s*(-?)(?=\.?\d)(\d{0,18})(\.\d{1,1000})?\s*", word, re.ASCII)
+    if not found:
         return None
-    return float(word) if "." in word else int(word)
+    sign, whole, fraction = found.groups()
+    return jsontext.number(f"{sign}{int(whole or 0)}{fraction}") if fraction else int(word)
 
 
 def from_json(name: str, content: str, items: Json, limit: int, mask: Callable[[str], str]) -> list[Any]:

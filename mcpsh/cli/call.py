@@ -19,7 +19,6 @@ from mcpsh.calls import failures
 from mcpsh.calls.caller import CallRecord
 from mcpsh.calls.failures import Failed
 from mcpsh.cli import options, running, terminal
-from mcpsh.cli.inspecting import inspect_scripts
 from mcpsh.cli.running import logging_to
 from mcpsh.config import resolving
 from mcpsh.config.kinds import OWNER
@@ -27,16 +26,21 @@ from mcpsh.config.resolving import Config
 from mcpsh.jobs.record import MAX_OUTPUT_BYTES, line_of
 from mcpsh.schema import params
 from mcpsh.schema.patterns import MatchTimeout
+from mcpsh.script import reader
 from mcpsh.script.registry import Registry
 from mcpsh.server.local_client import LocalClient
 from mcpsh.server.server import McpServer
 
 
 def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    """Return names for the shell's completion. Finding them loads the script."""
+    """Return names for the shell's completion. They come from the scripts' text, and no code is run."""
     try:
         config = resolving.resolve(ctx.params["scripts"], {}, resolving.for_scripts(os.environ), is_serving=False)
-        registry = inspect_scripts(config)[1]
+        specs = [
+            reader.guess_spec(script.path, script.prefix, config.cwd, config.environment_of(script))
+            for script in config.scripts
+        ]
+        registry = Registry(specs, config.identity)
     except McpshError:
         return []
     names = _names(registry)

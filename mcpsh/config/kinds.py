@@ -141,7 +141,25 @@ def _parse_address(words: str) -> tuple[str, int]:
     return found[1] or found[2] or "127.0.0.1", int(found[3])
 
 
+def local_path(words: str) -> str | None:
+    """Return the path that is meant by `~/a`, `$HOME/a`, a file URI or a plain path. None means another machine's."""
+    if found := re.match(r"(?i)file:(?://(?:localhost)?|(?!//))(/[^?#]*)\Z", words):
+        from urllib.parse import unquote
+
+        path = unquote(found[1], errors="surrogateescape")
+        return None if re.search("[\0\ud800-\udfff]", path) else path
+    if found := re.match(r"(?:~|\$HOME|\$\{HOME\})(?=/|\Z)", words):
+        return os.path.expanduser("~" + words[found.end() :])
+    is_elsewhere = re.match(r"(?i)[a-z][a-z0-9+.-]*://|file:/|[a-z]:\\|~[a-z_][\w.-]*/", words)
+    return None if is_elsewhere else words
+
+
+def _parse_file(words: str) -> Path:
+    return Path(os.path.expanduser(words))  # no shell has expanded a value from a client's config, or `--flag=~/a`
+
+
 def _parse_folder(words: str) -> Path:
+    words = os.path.expanduser(words)
     if not os.path.isdir(words):
         raise ParseError(f"{words!r} is not a folder that exists", "Correct the path, or make the folder.")
     return Path(words)
@@ -194,7 +212,7 @@ RATE = Kind("RATE", _parse_rate)
 COUNT = Kind("N", parse_count)
 COUNT_OR_ZERO = Kind("N", _parse_count_or_zero)
 ADDRESS = Kind("[HOST:]PORT", _parse_address)
-FILE = Kind("FILE", Path)
+FILE = Kind("FILE", _parse_file)
 FOLDER = Kind("FOLDER", _parse_folder)
 STORE = Kind("FOLDER|URL", _parse_store)
 PROGRAM = Kind("PATH", str)

@@ -18,6 +18,11 @@ _TOP_KEYS = (*_IDENTITY_KEYS, "scripts", *OPTIONS)
 _SCRIPT_KEYS = ("path", "prefix", "env", "sandbox")
 _SCRIPTS_TABLE = r"\s*\[\[\s*scripts\s*\]\]"
 _SCRIPTS_FIX = 'For each script, write a line [[scripts]] and under it path = "FILE".'
+# In a script's `env`: $$ before what would be a reference, ${NAME} or ${NAME:-DEFAULT}, or a reference written wrongly.
+_REFERENCE = r"""(?x)
+      (?P<literal> \$\$(?=\{) | (?<![\w$])\$\$(?=[A-Z_][A-Z0-9_]*\b) )
+    | \$\{ (?P<name>[A-Za-z_][A-Za-z0-9_]*) (?: :- (?P<default>[^${}]*) )? \}
+    | (?P<wrong> \$\{ | (?<![\w$])\$[A-Z_][A-Z0-9_]*\b )"""
 
 _MIN_KEY_LENGTH = 16
 _SETTINGS_BY_LETTERS = {name.replace("_", "").upper(): name for name in (*OPTIONS, *SECRETS)}
@@ -28,8 +33,13 @@ class ScriptConfig(NamedTuple):
 
     path: Path
     prefix: str = ""  # put before the name of everything that it serves
-    env: Mapping[str, str] = {}
+    env: Mapping[str, str] = {}  # as written, with any ${NAME}
     sandbox: str | None = None
+
+    def references(self) -> list[tuple[str, str]]:
+        """Return each name in `env` with each variable that its value needs."""
+        found = ((name, each) for name, value in self.env.items() for each in re.finditer(_REFERENCE, value))
+        return [(name, each["name"]) for name, each in found if each["name"] and each["default"] is None]
 
 
 class Config(NamedTuple):
@@ -58,7 +68,17 @@ class Config(NamedTuple):
         return (Path(state) if os.path.isabs(state) else Path.home() / ".local/state") / "mcpsh"
 
     def environment_of(self, script: ScriptConfig) -> dict[str, str]:
-        return {**self.environment, **script.env, "PWD": str(self.cwd)}
+        def expand(found: re.Match[str]) -> str:
+            return "$" if found["literal"] else self.environment.get(found["name"]) or found["default"] or ""
+
+        own = {name: re.sub(_REFERENCE, expand, value) for name, value in script.env.items()}
+        # Half a value, such as the /data of ${TOP}/data, would be a wrong one.
+        own |= {name: "" for name, needed in script.references() if not self.environment.get(needed)}
+        return {**self.environment, **own, "PWD": str(self.cwd)}
+
+    def unset_for(self, script: ScriptConfig) -> list[str]:
+        """Return the variables that a script's `env` needs and the server's environment lacks."""
+        return sorted({needed for _, needed in script.references() if not self.environment.get(needed)})
 
 
 class ConfigFile(NamedTuple):
@@ -89,7 +109,10 @@ def resolve(
     chosen = {name: _read_setting(name, value, spell(name)) for name, value in given.items()}
     env_file = chosen.get("env_file") or environ.get(variable("env_file")) or from_file.settings.get("env_file")
     if env_file:
-        environ = {**environ, **{k: v for k, v in read_env_file(Path(env_file)).items() if not environ.get(k)}}
+        environ = {
+            **environ,
+            **{k: v for k, v in read_env_file(kinds.FILE.read(env_file)).items() if not environ.get(k)},
+        }
     variables, warnings = _read_variables(environ)
     values: dict[str, Any] = {}
     for name, option in OPTIONS.items():
@@ -245,6 +268,8 @@ class _TomlReader:
                     found.scripts.extend(self._scripts(value))
                 elif name in _IDENTITY_KEYS:
                     found.identity[name] = kinds.parse_website(_text(value)) if name == "website" else _text(value)
+                elif name != "sandbox" and re.search(r"\$\{\w+\}|^\$[A-Z_]", str(value)):
+                    raise ParseError("a variable is not expanded here", f"Write the value, or set {variable(name)}.")
                 else:
                     found.settings[name] = OPTIONS[name].kind.read(value, self._folder)
         if not (found.scripts or self._diagnostics):
@@ -322,4 +347,7 @@ def _environment(table: object) -> dict[str, str]:
             raise ParseError(f"{text.quoted(name)} cannot be the name of a script's variable", fix)
         if not isinstance(value, str | int) or "\0" in str(value):  # 1.10 would arrive as 1.1
             raise ParseError(f"the value of {name} is not plain text", "Put it in quotes.")  # it may be a secret
+        if any(found["wrong"] for found in re.finditer(_REFERENCE, str(value))):
+            fix = "Write ${NAME} or ${NAME:-DEFAULT} for a variable. If the text itself is meant, double that $."
+            raise ParseError(f"the value of {name} has a $ that may be meant as a variable", fix)
     return {name: kinds.as_words(value) for name, value in table.items()}

@@ -12,6 +12,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import anyio
 from anyio import to_thread
 
+from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.paging import Expired, Readable
 from mcpsh.jobs.database import Database, Run, StoreError
@@ -45,7 +46,7 @@ class Store:
 
     def add(self, job: Job, request: Json, most_unfinished: int) -> Job:
         """Queue a new job, or raise StoreFull."""
-        data = json.dumps(request).encode()
+        data = jsontext.compact_ascii(request).encode()
         with self.database.transaction(writes=True) as run:
             now = self.database.now(run)
             run("DELETE FROM mcpsh_jobs WHERE expires < ?", now)
@@ -87,7 +88,7 @@ class Store:
         """Return a job's `request` or its `result`."""
         with self.database.transaction(writes=False) as run:
             data = read_text(run, f"{id}.{name}", 0, MAX_BYTES)
-        document: Json | None = json.loads(data) if data else None
+        document: Json | None = json.loads(data, parse_float=jsontext.number) if data else None
         return document
 
     def claim(self, id: str, holder: str) -> Job | None:
@@ -108,7 +109,7 @@ class Store:
                 return job
             if ended and changed.state == State.COMPLETED:
                 result = _begin_text(run, f"{id}.result", job.caller, id)
-                _append_text(run, result, json.dumps(ended.to_json()).encode())
+                _append_text(run, result, jsontext.compact_ascii(ended.to_json()).encode())
             return self._write(run, job, changed)
 
     def report(self, id: str, holder: str, progress: Json | None, offset: int, output: bytes) -> Job | None:

@@ -90,6 +90,7 @@ class Loader:
                     spec = await in_thread(self._tagged_spec, shell, sources, manifest)
                 if sandbox:
                     sandbox.check_settings(spec)
+                spec = reader.with_required_settings(spec, self._config.unset_for(self._script), self._config.file)
                 return LoadedScript(spec, shell, manifest, sources, sandbox, self._config, self, loop)
         except BaseException as error:
             if shell:
@@ -113,10 +114,11 @@ class Loader:
             self._add_secrets(reader.settings_anywhere(source), manifest.variables)
             own |= source.plain_globals() & manifest.variables.keys()  # as in ROOT=${ROOT:-/srv}, if inherited
         _check_sourced_files_exist(shell, _UNGUARDED_SOURCE)
-        spec = reader.read_spec(sources, manifest.functions, own, self._script.prefix)
+        spec = reader.read_spec(sources, manifest.functions, own, self._script.prefix, manifest.tagged_texts)
         self._add_secrets(spec.env, manifest.variables)  # also those in blocks that we took for quoted text
         if not spec.entries:
-            raise ScriptError(Diagnostic(Location(spec.files[0]), NO_TOOLS + shell.last_words(), NO_TOOLS_FIX))
+            no_tools = Diagnostic(Location(spec.files[0]), NO_TOOLS + shell.last_words(), NO_TOOLS_FIX)
+            raise ScriptError(*spec.errors, *spec.warnings, no_tools)
         return _with_warnings(spec, _replaced_helpers(manifest))
 
     async def _legacy_spec(

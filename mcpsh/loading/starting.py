@@ -3,15 +3,17 @@
 Everything here blocks and nothing imports asyncio, so `serve` can do it before its slow imports.
 """
 
+import os
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
+from mcpsh.config import kinds
 from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.script import guards, legacy, reader
 from mcpsh.script.scanner import SourceFile
-from mcpsh.script.tags import KNOWN_TAGS
 from mcpsh.shell.launch import Launch, Spawned, find_bash
 
 if TYPE_CHECKING:
@@ -21,7 +23,10 @@ NO_TOOLS = "the script defines no tools"
 NO_TOOLS_FIX = "Define a function whose name starts with tool_, such as: tool_hello() { echo hello; }"
 # A call sets these. The values that the server inherited would pass for a request's.
 REQUEST_VARIABLES = {"MCP_CALLER", "MCP_CALLER_SCOPES", "TRACEPARENT", "TRACESTATE"}
-_MAY_DEFINE_TOOLS = r"tool_|mcp_|MCP_|\b(?:source|eval)\b|(?:^|[;&|({!)]|\b(?:if|then|else|do|builtin|command))\s*\.\s"
+_NOT_RUN_FIX = (
+    f"{NO_TOOLS_FIX}. If its tools come from code that is only known when it runs, add the line `# @server NAME`."
+)
+_TOOL_FUNCTION = r"(?:\b|\\n)tool_\S*\s*\(\s*\)|\bfunction\s+[\"']?tool_"
 
 
 class StartedScript(NamedTuple):
@@ -42,12 +47,12 @@ def start_script(
     path = script.path.absolute()
     content = text.read_bytes(path, "the script") if content is None else content
     source = SourceFile(path.resolve(), text.decode(content))
-    has_tags = any(block.has_any(KNOWN_TAGS) for block in source.blocks)
-    code = (line for line in source.lines if not line.lstrip().startswith("#"))
-    if not (has_tags or any(re.search(_MAY_DEFINE_TOOLS, line) for line in code)):
-        raise ScriptError(Diagnostic(Location(source.path), f"{NO_TOOLS}, so it was not run", NO_TOOLS_FIX))
+    inherited = config.environment_of(script)
+    if not (_is_for_us(source) or any(map(_is_for_us, _sourced_by(source, config, inherited)))):
+        raise ScriptError(Diagnostic(Location(source.path), f"{NO_TOOLS}, so it was not run", _NOT_RUN_FIX))
+    inherited |= _expanded_roots(source, config, inherited)
     as_legacy = legacy.looks_legacy(source) if as_legacy is None else as_legacy
-    environment = _environment(source, config.environment_of(script), as_legacy)
+    environment = _environment(source, inherited, as_legacy)
     bash = find_bash(config.settings.bash, environment.get("PATH"))
     sandbox, sandbox_tags = None, guards.sandbox_tags(source)
     if sandbox_tags or script.sandbox is not None or config.settings.sandbox is not None:
@@ -57,6 +62,32 @@ def start_script(
         environment = sandbox.environment
     launch = Launch(source.path, content, bash, config.cwd, environment, legacy.MAIN_LOOP, as_legacy, sandbox)
     return StartedScript(source, Spawned(launch), sandbox)
+
+
+def _is_for_us(source: SourceFile) -> bool:
+    """Return whether a file has a `tool_` function, a tag of ours or a legacy main loop. Others are never run."""
+    if any(tag.is_ours for block in source.blocks for tag in block.tags):
+        return True
+    code = "\n".join(line for line in source.lines if not line.lstrip().startswith("#"))
+    is_generated = "eval " in code and re.search(r"\btool_[\"']?[$%]", code)  # as in name=tool_$each
+    return bool(re.search(_TOOL_FUNCTION, code) or is_generated or legacy.looks_legacy(source))
+
+
+def _sourced_by(source: SourceFile, config: Config, environment: dict[str, str]) -> Iterator[SourceFile]:
+    from mcpsh.script import sourcing  # an ordinary script does without it
+
+    return sourcing.sourced_files(source, config.cwd, environment)
+
+
+def _expanded_roots(source: SourceFile, config: Config, environment: dict[str, str]) -> dict[str, str]:
+    """Return the variables in a `root=` that hold a path such as ~/notes, expanded, as the script must see them too."""
+    unexpanded = {name: value for name, value in environment.items() if value.startswith(("~", "$", "file:"))}
+    if not unexpanded:
+        return {}
+    files = (source, *_sourced_by(source, config, environment))
+    said = " ".join(tag.text for file in files for block in file.blocks for tag in block.tags if tag.name == "param")
+    roots = unexpanded.keys() & re.findall(r"\broot=\W?\$\{?(\w+)", said)
+    return {name: kinds.local_path(os.path.expanduser(unexpanded[name])) or unexpanded[name] for name in roots}
 
 
 def _environment(source: SourceFile, inherited: dict[str, str], is_legacy: bool) -> dict[str, str]:

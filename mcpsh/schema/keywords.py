@@ -21,9 +21,9 @@ import referencing.jsonschema
 from jsonschema import ValidationError
 
 from mcpsh.base.errors import ParseError
-from mcpsh.base.jsontext import Json
+from mcpsh.base.jsontext import ExactNumber, Json, number_out_of_range
 from mcpsh.schema import patterns
-from mcpsh.schema.messages import NO_FORM_FITS
+from mcpsh.schema.messages import NO_FORM_FITS, OUT_OF_RANGE
 from mcpsh.schema.patterns import Matcher
 
 _MINUTES_A_DAY = 24 * 60
@@ -69,6 +69,8 @@ class Validator:
 
     def errors(self, value: Any) -> list[ValidationError]:
         """Return the first errors in `value`. A regex timeout ends the check, as a mismatch would satisfy a `not`."""
+        if (number := number_out_of_range(value)) is not None:  # no keyword could judge it exactly
+            return [ValidationError(OUT_OF_RANGE, instance=number, path=_path_to(number, value) or ())]
         errors = []
         token = _state.set(_State())
         try:
@@ -126,8 +128,8 @@ def _verify_parts(resource: referencing.Resource[Any], resolver: Any) -> None:
         _verify_parts(child, resolver.in_subresource(child))
 
 
-def _path_to(word: str, value: Any) -> list[str | int] | None:
-    """Return the path to the string `word`, as a value or a key. It compares by identity."""
+def _path_to(word: object, value: Any) -> list[str | int] | None:
+    """Return the path to `word`, as a value or a key. It compares by identity."""
     if value is word:
         return []
     for key, child in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
@@ -175,7 +177,9 @@ def _canonical(value: Any) -> str:
         return "{" + ",".join(f"{name!r}:{_canonical(value[name])}" for name in sorted(value)) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_canonical, value)) + "]"
-    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float) and value.is_integer():
+        return repr(int(value))
+    return value.digits if isinstance(value, ExactNumber) else repr(value)
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Json) -> Iterator[ValidationError]:

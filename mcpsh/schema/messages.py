@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jsonschema import ValidationError
 
 NO_FORM_FITS = "fits none of the forms"  # the message of an anyOf or oneOf error when no alternative matches
+OUT_OF_RANGE = "a number that is short enough to write in plain digits"
 
 _TYPES = {
     "string": "a string",
@@ -71,6 +72,8 @@ def _faults(error: "ValidationError", noun: str) -> Iterator[Violation]:
     properties = error.schema.get("properties", {}) if isinstance(error.schema, dict) else {}
     if isinstance(error.cause, MatchTimeout):
         yield Violation(path, f": got {text.quoted(value)}, and {error.cause}. It needs to be shorter or simpler.")
+    elif error.message == OUT_OF_RANGE:
+        yield wrong_value(path, value, OUT_OF_RANGE)
     elif error.validator in ("required", "dependentRequired"):
         needed = rule if isinstance(rule, list) else [name for key in rule if key in value for name in rule[key]]
         for name in (name for name in needed if name not in value):

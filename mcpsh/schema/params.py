@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from mcpsh.base import jsontext, text
@@ -15,7 +16,9 @@ JSON_TYPES = {
     "path": "string",
 }
 QUESTION_KEYS = ("default", "min", "max", "pattern", "enum", "format")
-KEYS = (*QUESTION_KEYS, "root", "header", "flag")
+FIELD_KEYS = (*QUESTION_KEYS, "root", "header")
+KEYS = (*FIELD_KEYS, "flag", "off-flag", "items")
+_ITEM_STYLES = ("repeat", "list", "comma")
 BOUNDS = {
     "string": ("minLength", "maxLength"),
     "integer": ("minimum", "maximum"),
@@ -23,7 +26,12 @@ BOUNDS = {
     "array": ("minItems", "maxItems"),
 }
 _TYPE_ALIASES = {"int": "integer", "bool": "boolean", "str": "string", "float": "number"}
+# An editor may have curled the quotes. Only single ones make a $ literal, as in bash.
+_SINGLE, _DOUBLE = "'\u2018\u2019", '"\u201c\u201d\u201e'
+QUOTES = _SINGLE + _DOUBLE
 _KEY_VALUE = r"""(?s)([A-Za-z][\w-]*)=(?:"(.*?)"(?=\s|$)|'(.*?)'(?=\s|$)|(\S*))\s*"""
+_CURLED_VALUE = r"^([\w-]+=)(?:[\u201c-\u201e](.*?)[\u201c\u201d\"]|[\u2018\u2019](.*?)[\u2018\u2019'])(?=\s|$)"
+_EXPANSION = r"\$[A-Za-z_{(]|^`.*`$"
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # The variables that bash, the dynamic loader or mcpsh acts on.
@@ -46,6 +54,8 @@ class Param(NamedTuple):
     schema: Json
     root: str | None = None  # the folder that a path must stay inside
     flag: str | None = None  # its option in MCP_ARGV
+    off_flag: str | None = None  # its option when it is false
+    items: str = "repeat"  # how the items of an array follow its flag
 
 
 def parse(words: str, known: Collection[str] = KEYS) -> Param:
@@ -54,6 +64,12 @@ def parse(words: str, known: Collection[str] = KEYS) -> Param:
         raise ParseError("the tag needs a name and a type", "Write NAME TYPE, as in `@param city string The city`.")
     keys, description = split_keys(rest, known)
     return build(name, kind, keys, description)
+
+
+def starts_with_a_type(words: str) -> bool:
+    """Return whether words begin with NAME TYPE, and so are not those of another tool's `@param`."""
+    found = re.match(r"[A-Za-z_][\w.?\[\]]*\s+(\w+)(?:\[\])?(?!\S)", words)
+    return bool(found and (found[1].lower() in JSON_TYPES or found[1].lower() in _TYPE_ALIASES))
 
 
 def for_a_form(name: str, type_word: str, keys: Mapping[str, str]) -> Param:
@@ -66,24 +82,45 @@ def for_a_form(name: str, type_word: str, keys: Mapping[str, str]) -> Param:
     return field
 
 
-def split_keys(words: str, known: Collection[str]) -> tuple[dict[str, str], str]:
-    """Split off the leading KEY=VALUE words, and return them with the text that follows."""
+def split_keys(words: str, known: Collection[str], expands: str = "") -> tuple[dict[str, str], str]:
+    """Split off the leading KEY=VALUE words, and return them with the text that follows.
+
+    `expands` is a pattern for the variable that the caller will expand in a value.
+    """
     keys: dict[str, str] = {}
-    while found := re.match(_KEY_VALUE, words):
+    while found := re.match(_KEY_VALUE, words if words.isascii() else re.sub(_CURLED_VALUE, _straightened, words)):
         key = found[1].lower()
+        value = next(value for value in found.groups()[1:] if value is not None)
         if key not in known:
-            strict = [name for name in known if name != "flag"]  # a description may well start with flags=
+            # A description may well start with flags= or item=.
+            strict = [name for name in known if name != "flag" and (name != "items" or value in _ITEM_STYLES)]
             longer = (name for name in strict if key.startswith(name))
             if meant := next(longer, None) or text.nearest(key, strict, 0.65):
                 raise ParseError(f"{found[1]}= is not a key", f"Write {meant}=. The keys are {', '.join(known)}.")
             break
         if key in keys:
             raise ParseError(f"{key}= is given twice", "Keep one.")
-        if (found[4] or "").startswith(('"', "'")):
+        if (found[4] or "").startswith(tuple(QUOTES)):
             raise ParseError(f"the quote after {key}= is not closed", "Close it, and put a space after it.")
-        keys[key] = next(value for value in found.groups()[1:] if value is not None)
-        words = words[found.end() :]
+        if found[3] is None and key != "root" and ("$" in value or "`" in value):
+            _refuse_expansion(key, re.sub(expands, "", value))
+        keys[key] = value
+        words = found.string[found.end() :]
+    if "=" in words and (spaced := re.match(r"([\w-]+)\s+=", words)) and spaced[1].lower() in known:
+        fix = f"Write {spaced[1]}=VALUE with no spaces. If it is only text, start it with another word."
+        raise ParseError(f"there is a space between {spaced[1]} and =", fix)
     return keys, words.replace("\n", " ")
+
+
+def _straightened(found: re.Match[str]) -> str:
+    return f"{found[1]}'{found[3]}'" if found[2] is None else f'{found[1]}"{found[2]}"'
+
+
+def _refuse_expansion(key: str, value: str) -> None:
+    """Raise ParseError for a value that its author expects bash to expand."""
+    if re.match(r"\^?\$[A-Za-z_{]", value) if key == "pattern" else re.search(_EXPANSION, value):
+        fix = f"Write the value out. If the text itself is meant, put it in single quotes: {key}='…'."
+        raise ParseError(f"{key}= has a variable or a command, but a comment is never expanded", fix)
 
 
 def build(name: str, type_word: str, keys: Mapping[str, str], description: str) -> Param:
@@ -113,7 +150,24 @@ def build(name: str, type_word: str, keys: Mapping[str, str], description: str) 
     if description:
         schema["description"] = description
     required = not name.endswith("?") and "default" not in keys
-    return Param(name.removesuffix("?"), kind, is_array, required, schema, keys.get("root"), keys.get("flag") or None)
+    param = Param(name.removesuffix("?"), kind, is_array, required, schema, keys.get("root"))
+    return _with_options(param, keys)
+
+
+def _with_options(param: Param, keys: Mapping[str, str]) -> Param:
+    """Return a parameter with the keys that say how it goes into MCP_ARGV."""
+    flag, off_flag, items = keys.get("flag") or None, keys.get("off-flag") or None, keys.get("items", "repeat")
+    if off_flag and param.schema["type"] != "boolean":
+        raise ParseError("off-flag= applies only to a boolean", "Remove off-flag=, or change the type.")
+    if "items" in keys and not (param.is_array and flag):
+        raise ParseError("items= applies only to an array with flag=", "Write it like `string[] flag=-x items=list`.")
+    if items not in _ITEM_STYLES:
+        raise ParseError(f"items={items} is not a way to pass an array", "Write repeat, list or comma.")
+    if items == "list" and flag and flag.endswith("="):
+        raise ParseError(f"a list cannot be joined to {flag}", f"Write flag={flag[:-1]}, or items=comma.")
+    if items == "comma" and param.kind == "object":
+        raise ParseError("objects cannot be joined with commas", "Write items=repeat or items=list.")
+    return param._replace(flag=flag, off_flag=off_flag, items=items)
 
 
 def _item_schema(kind: str, keys: Mapping[str, str]) -> Json:
@@ -132,6 +186,9 @@ def _item_schema(kind: str, keys: Mapping[str, str]) -> Json:
             raise ParseError("enum= has an empty choice", 'Write enum=a,b, or quote it: enum="a, b".')
         if len(choices) == 1 and "|" in choices[0]:
             raise ParseError("enum= has only one choice", f"Put commas between them: {choices[0].replace('|', ',')}.")
+        is_bracketed = choices[0][0] + choices[-1][-1] in ("[]", "{}", "()") and choices[0][-1] not in "]})"
+        if is_bracketed or any(a[-1] in QUOTES and b[0] in QUOTES for a, b in pairwise(choices)):
+            raise ParseError("enum= has brackets or quotes around its choices", 'Write enum=a,b or enum="a b,c".')
         item["enum"] = [_literal(choice, kind, "enum") for choice in dict.fromkeys(choices)]
     return item
 
@@ -230,14 +287,14 @@ def typed(word: str, json_type: str) -> Any:
 
 def untyped(value: Any) -> str:
     """Return the word that `typed` reads back as `value`."""
-    return value if isinstance(value, str) else jsontext.compact(value)
+    return value if isinstance(value, str) else jsontext.compact_digits(value)
 
 
 def has_type(value: Any, json_type: str) -> bool:
     types: dict[str, list[type]] = {
         "string": [str],
         "integer": [int],
-        "number": [int, float],
+        "number": [int, float, jsontext.ExactNumber],
         "boolean": [bool],
         "object": [dict],
         "array": [list],

@@ -11,7 +11,7 @@ from typing import Any
 
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import ParseError
-from mcpsh.base.jsontext import Json
+from mcpsh.base.jsontext import ExactNumber, Json
 from mcpsh.schema import patterns
 
 SchemaPath = tuple[str | int, ...]
@@ -195,7 +195,9 @@ def _sentences(part: Any) -> list[str]:
     default = [f"Default: {jsontext.compact(part['default'])}."] if "default" in part else []
     # In draft 4 an exclusive bound is a boolean beside the bound itself.
     return default + [
-        words.format(part[key]) for key, words in _SENTENCES.items() if type(part.get(key)) in (int, float, str)
+        words.format(part[key])
+        for key, words in _SENTENCES.items()
+        if type(part.get(key)) in (int, float, ExactNumber, str)
     ]
 
 

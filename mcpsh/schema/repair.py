@@ -69,16 +69,12 @@ def _only_alternative(forms: list[Json], json_type: str) -> Json | None:
 
 
 def _parse_string(word: str, types: set[str]) -> Any:
-    """Parse a string as JSON of one of `types`. Return it unchanged if that fails or would lose digits."""
-    from decimal import Decimal  # slow to import, and seldom needed
-
+    """Parse a string as JSON of one of `types`. Return it unchanged if that fails."""
     try:
-        value = jsontext.parse(word)
-        if type(value) in (int, float, bool) and word != word.strip():
-            return word
-        if isinstance(value, float) and Decimal(word) != Decimal(repr(value)):
-            return word  # digits would be lost
-    except (ValueError, ArithmeticError):
+        value = jsontext.parse(word, any_number=True)
+    except ValueError:
+        return word
+    if isinstance(value, int | float) and word != word.strip():
         return word
     is_whole = isinstance(value, float) and value.is_integer() and "integer" in types
     return value if is_whole or any(has_type(value, json_type) for json_type in types - {"null"}) else word

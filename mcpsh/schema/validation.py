@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mcpsh.base.errors import ParseError
-from mcpsh.base.jsontext import Json
+from mcpsh.base.jsontext import ExactNumber, Json, number_out_of_range
 from mcpsh.schema import publishing
 from mcpsh.schema.publishing import objects_in
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Check = Callable[[Any], bool]
 
-_NUMBERS = (int, float)
+_NUMBERS = (int, float, ExactNumber)
 _TYPES = {
     "string": (str,),
     "object": (dict,),
@@ -50,7 +50,8 @@ class Schema:
     @cached_property
     def surely_accepts(self) -> Check:
         """The quick check. A false answer means only that it cannot tell."""
-        return _quick_check(self.written)
+        fits = _quick_check(self.written)
+        return lambda value: fits(value) and not (ExactNumber.is_in_use and number_out_of_range(value) is not None)
 
     def errors(self, value: Any) -> "list[ValidationError]":
         return [] if self.surely_accepts(value) else self._validator.errors(value)

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
+from mcpsh.schema import params
 from mcpsh.script import legacy, tags
-from mcpsh.script.scanner import SourceFile
+from mcpsh.script.scanner import Block, SourceFile
 from mcpsh.script.tags import Tag
 
 # This finds the first word of a comment, and each later word that has an @.
-_WORD = r"(?<!\S)#+[\s!*-]*(?P<at>@\s*)?(?P<first>[\w-]+)|(?<![^\s,;.])@(?P<later>[\w-]+)"
+_WORD = r"(?<!\S)#+(?:[\s!*+\u2022-]|\d+[.)])*(?P<at>@\s*)?(?P<first>[\w-]+)|(?<![^\s,;.])@(?P<later>[\w-]+)"
 _SANDBOX_KEY = r":?\s+(?:(?:read|write|net)=|unix\s*$)"
 _SANDBOX_FIX = (
     "Write @sandbox at the start of a line in the entry script's first comment, with a blank line after that. "
@@ -37,6 +38,7 @@ class Guard(NamedTuple):
 
 CONFIRM = Guard("confirm", "(?!/)", ("this @confirm belongs to no function", _ABOVE_A_FUNCTION))
 PRIVATE = Guard("private", "(?!/)", ("this @private belongs to no function", _ABOVE_A_FUNCTION))
+ASK = Guard("ask", r"\s+\w+\s+(?:str|int|num|float|bool)", ("this @ask belongs to no function", _ABOVE_A_FUNCTION))
 SCOPE = Guard(
     "scope",
     r""":?[ \t]+["']?\w""",  # but not npm's @scope/name
@@ -78,6 +80,24 @@ def find_lost(
                 word = found["first"] or found["later"]
                 cause = f"@{word} is not a tag" if guard is SANDBOX and word != guard.name else error[0]
                 yield Diagnostic(Location(source.path, number), cause, error[1])
+
+
+def find_unread_tags(source: SourceFile, line: int, block: Block | None) -> Iterator[Diagnostic]:
+    """Yield an error for each tag, other than a guard, that would miss the function on a line."""
+    guards = {guard.name for guard in (CONFIRM, PRIVATE, ASK, SCOPE, SANDBOX)}
+    for other in source.blocks_cut_off_from(line):
+        dropped = [tag for tag in other.tags if tag.is_ours and tag.name not in tags.SERVER_TAGS]
+        if dropped and not other.has_any(guards):
+            fix = "Put a # on the blank line, or remove the tag if it is not that function's."
+            yield Diagnostic(dropped[-1].where, f"a blank line parts this @{dropped[-1].name} from its function", fix)
+    after_code = "@" in source.lines[line - 1] and re.search(r"\s#+\s*@([\w-]+)(?![\w/.-])", source.lines[line - 1])
+    meant = after_code and tags.our_name(after_code[1]) not in guards and tags.meant_by(after_code[1])
+    if meant and _is_live(source, line, CONFIRM):
+        yield Diagnostic(Location(source.path, line), f"this @{meant} comes after code", _ABOVE_A_FUNCTION)
+    for number in range(block.first, block.last + 1) if block and "@" in block.description else ():
+        found = re.search(r"(?<![^\s#,;.])@ ?(param|returns)\s+(.*)", source.lines[number - 1])
+        if found and number not in source.tag_lines and params.starts_with_a_type(found[2]):
+            yield Diagnostic(Location(source.path, number), *_mid_line(CONFIRM._replace(name=found[1])))
 
 
 def sandbox_tags(script: SourceFile) -> list[Tag]:

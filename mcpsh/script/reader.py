@@ -11,20 +11,44 @@ from mcpsh.script.scanner import Block, SourceFile, defined_on
 from mcpsh.script.specs import ANY_OBJECT, KINDS, Env, Header, RequiredProgram, ScriptSpec, ToolSpec
 from mcpsh.script.tags import FUNCTION_TAGS, SERVER_TAGS, Draft, Tag, TakenNames
 
+_USE_A_FILE = "Source it from a file that stays in place, and not from a pipe or a here-document."
+
 
 def read_spec(
-    sources: Mapping[Path, SourceFile], functions: Mapping[str, Location], variables: Collection[str], prefix: str = ""
+    sources: Mapping[Path, SourceFile],
+    functions: Mapping[str, Location],
+    variables: Collection[str],
+    prefix: str = "",
+    evaluated: Collection[str] = (),
 ) -> ScriptSpec:
     """Return what a script offers, with any wrong tags in its `errors`.
 
     `sources` starts with the entry script. `functions` and `variables` are those that the script has defined.
+    `evaluated` are the texts with tags that it passed to a command, such as `eval`.
     """
-    return _ScriptReader(sources, functions, variables).read(prefix)
+    return _ScriptReader(sources, functions, variables).read(prefix, evaluated)
+
+
+def guess_spec(path: Path, prefix: str, cwd: Path, environment: Mapping[str, str]) -> ScriptSpec:
+    """Return what a script seems to offer, without running it. It lacks the functions that the script generates."""
+    from mcpsh.script import sourcing  # a load does without it
+
+    script = SourceFile(path.resolve())
+    sources = {source.path: source for source in (script, *sourcing.sourced_files(script, cwd, environment))}
+    lines = ((file, number, line) for file, source in sources.items() for number, line in source.code)
+    functions = {name: Location(file, number) for file, number, line in lines if (name := defined_on(line))}
+    return read_spec(sources, functions, (), prefix)
 
 
 def read_header(script: SourceFile) -> Header:
     """Return an entry script's header as far as its tags are right, before the script is sourced."""
     return _header(_header_draft(script, (), []))
+
+
+def with_required_settings(spec: ScriptSpec, names: Iterable[str], file: Path | None) -> ScriptSpec:
+    """Return a spec whose every call also needs these variables, which the config `file` refers to."""
+    needed = (Env(name, True, None, False, "", Location(file or spec.files[0])) for name in names)
+    return spec._replace(header=spec.header._replace(env=(*spec.header.env, *needed)))
 
 
 def settings_anywhere(source: SourceFile) -> Iterator[Env]:
@@ -58,6 +82,10 @@ class _ScriptReader:
         self._sources = sources
         self._taken = TakenNames(variables, functions)
         self._functions = {name: (where, block) for name, where, block in function_blocks(sources, functions)}
+        # These were sourced from a pipe, a here-document or a file that is gone. An inherited function has no line.
+        self._piped = [
+            name for name, at in functions.items() if at.line and at.file not in sources and _kind_of(name, None)
+        ]
         self._errors: list[Diagnostic] = []
         self._script, *others = sources.values()
         draft = _header_draft(self._script, others, self._errors)
@@ -67,7 +95,7 @@ class _ScriptReader:
         self._served: set[str] = set()
         self._completers: set[str] = set()
 
-    def read(self, prefix: str) -> ScriptSpec:
+    def read(self, prefix: str, evaluated: Collection[str]) -> ScriptSpec:
         tables: dict[str, dict[str, ToolSpec]] = {kind: {} for kind in KINDS}
         for function, (where, block) in self._functions.items():
             if kind := _kind_of(function, block):
@@ -77,6 +105,7 @@ class _ScriptReader:
                     self._errors.append(Diagnostic(where, cause, "Rename one."))
         for source in self._sources.values():
             self._errors += self._lost_guards(source)
+        self._errors += self._tags_of_generated_functions(evaluated)
         served = [tool for table in tables.values() for tool in table.values()]
         scopes = {scope for tool in served for each in (tool.scopes, *tool.completer_scopes.values()) for scope in each}
         return ScriptSpec(
@@ -86,6 +115,12 @@ class _ScriptReader:
             tables["resource"],
             tuple(self._files),
             errors=tuple(sorted(set(self._errors))),
+            warnings=tuple(
+                Diagnostic(
+                    Location(self._script.path), f"{name} is not served, as its tags cannot be read", _USE_A_FILE
+                )
+                for name in self._piped
+            ),
             scopes=tuple(sorted(scopes)),
         )
 
@@ -136,17 +171,38 @@ class _ScriptReader:
         )
         return draft.tool.scopes
 
+    def _tags_of_generated_functions(self, evaluated: Collection[str]) -> Iterator[Diagnostic]:
+        """Yield an error for each tag that a generated function would lose."""
+        places = ((name, self._functions[name][0]) for name in self._served)
+        if not (
+            evaluated or self._piped or any(not self._sources[at.file].defines(name, at.line) for name, at in places)
+        ):
+            return
+        from mcpsh.script import generated  # few scripts need it
+
+        for text in evaluated:
+            yield from generated.tags_in_text(text, self._sources, self._functions, self._served | self._completers)
+        for source in self._sources.values():
+            yield from generated.tags_above_eval(source)
+            if self._piped:
+                read = [block for at, block in self._functions.values() if block and at.file == source.path]
+                yield from generated.tags_in_pipes(source, [*read, *source.header_blocks])
+
     def _lost_guards(self, source: SourceFile) -> Iterator[Diagnostic]:
-        """Yield an error for each `@confirm`, `@private` and `@scope` of a file that guards nothing."""
+        """Yield an error for each guard of a file that guards nothing, and each tag that misses its function."""
         here = {name: each for name, each in self._functions.items() if each[0].file == source.path}
         served = [block for name, (_, block) in here.items() if block and name in self._served]
         if here.keys() & self._served:
             in_place = _tag_lines(
-                [*served, *filter(source.is_above_a_function, source.blocks_with("confirm", "private"))]
+                [*served, *filter(source.is_above_a_function, source.blocks_with("confirm", "private", "ask"))]
             )
             in_place |= {where.line for name, (where, _) in here.items() if name not in self._served}
-            for guard in (guards.CONFIRM, guards.PRIVATE):
+            for guard in (guards.CONFIRM, guards.PRIVATE, guards.ASK):
                 yield from guards.find_lost(source, guard, in_place, _lines(served))
+        for name, (where, block) in here.items():
+            is_meant = name in self._served or name.startswith(("prompt_", "resource_"))
+            if is_meant and source.defines(name, where.line):
+                yield from guards.find_unread_tags(source, where.line, block)
         scoped = {name: each for name, each in here.items() if name in self._served or name in self._completers}
         read = [block for _, block in scoped.values() if block]
         read += source.header_blocks if scoped or source is self._script else []

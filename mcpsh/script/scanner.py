@@ -13,6 +13,7 @@ from mcpsh.base.errors import Location
 from mcpsh.script.tags import FUNCTION_TAGS, SERVER_TAGS, Tag, meant_by, our_name
 
 _TAG = re.compile(r"@(?P<name>[A-Za-z][\w-]*)(?:(?::?\s+|:?$)(?:=\s+)?|(?P<glued>[:=]\s*))(?P<text>.*)")
+_BULLET = r"(?:[-*+\u2022]|\d+[.)])\s*(?=@([\w-]+))"
 _NOISE = re.compile(r"shellcheck\s+[\w-]+=.*|mcpsh\s+disable=.*|-\*-.*-\*-|([-=*#~_+─━═]\s*){3,}|[-=]{3,}.*[-=]{3,}")
 _DEFINITION = re.compile(r"\s*(?:function\s+([^\s(){};&|]+)|([^\s(){};&|=#$\"']+)\s*\(\s*\))")
 _HEREDOC = r"""(?x)
@@ -106,6 +107,9 @@ class SourceFile:
                 return number
         return 0
 
+    def defines(self, function: str, line: int) -> bool:
+        return 0 < line <= len(self.lines) and defined_on(self.lines[line - 1]) == function
+
     def block_above(self, line: int) -> Block | None:
         """Return the comments of the function on a line. Blank lines may come between only if they have tags."""
         above = line - 1
@@ -115,6 +119,17 @@ class SourceFile:
         if block and not block.tags and not block.description:  # only a shellcheck line or a ruler
             return self.block_above(block.first)
         return block if block and (above == line - 1 or any(meant_by(tag.name) for tag in block.tags)) else None
+
+    def blocks_cut_off_from(self, line: int) -> list[Block]:
+        """Return the blocks that only blank lines and comments part from the function on a line, less its own."""
+        own, found, above = self.block_above(line), [], line - 1
+        while above > 0 and ((block := self._ending_at.get(above)) or not self.lines[above - 1].strip()):
+            if block and block is not own:
+                if block.is_commented_out or self.is_header(block):
+                    break
+                found.append(block)
+            above = block.first - 1 if block else above - 1
+        return found
 
     def is_above_a_function(self, block: Block) -> bool:
         below = range(block.last + 1, len(self.lines) + 1)
@@ -176,7 +191,8 @@ class SourceFile:
         tags: list[Tag] = []
         tag_indent: int | None = None  # set while lines may still continue the last tag
         for number, indent, words in comments:
-            found = _TAG.fullmatch(words)
+            bullet = re.match(_BULLET, words) if "@" in words[1:6] else None
+            found = _TAG.fullmatch(words, bullet.end() if bullet and meant_by(bullet[1]) else 0)
             ours = found and our_name(found["name"])
             continues = tag_indent is not None and (indent > max(tag_indent, 2) or _is_open_json(tags[-1]))
             if _NOISE.fullmatch(words):

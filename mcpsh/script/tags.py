@@ -36,6 +36,7 @@ ANNOTATIONS = {
     "closed-world": {"openWorldHint": False},
 }
 _SECRET = r"(?i)[(\[]?secret(?:=(?:true|yes|1))?[)\]]?[:,.]?(?:\s+|$)"
+_HOME = r"^\$(HOME\b|\{HOME\})"
 _VERSION = r"(?<!\S)(?:[<>=]|v?\d+(?:\.\w+)*\+?(?!\S))"
 
 
@@ -55,6 +56,13 @@ class Tag(NamedTuple):
         """Its text up to any remark, which starts with # or (."""
         return re.split(r"(?:^|\s)[#(]", self.text)[0]
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is written for mcpsh. Doxygen, shdoc and the like have some tags of the same names."""
+        if self.name in ("param", "returns"):
+            return params.starts_with_a_type(self.text)
+        return self.text.lower() in STDERR_MODES if self.name == "stderr" else self.name in TAGS
+
 
 class TakenNames(NamedTuple):
     """The names that the loaded script already uses."""
@@ -72,6 +80,8 @@ class TakenNames(NamedTuple):
         if param.root and "$" in param.root and root_variable(param.root)[0] not in settings:
             fix = "Start root= with a $VARIABLE that an @env tag declares, or give a folder."
             raise ParseError(f"root={param.root} uses a variable that is not declared", fix)
+        if param.root and re.search(r"[${}]", root_variable(param.root)[1]) and "$" in param.root:
+            raise ParseError(f"root={param.root} cannot be expanded", "Write root=$VARIABLE or root=$VARIABLE/FOLDER.")
         return param
 
 
@@ -139,7 +149,7 @@ def _marker_tag(draft: Draft, tag: Tag) -> None:
 
 
 def _server_tag(draft: Draft, tag: Tag) -> None:
-    found = re.fullmatch(r"""(?:"([^"]+)"|'([^']+)'|(\S+))(?:\s+(\S+))?""", tag.line)
+    found = re.fullmatch(r"""(?:["\u201c]([^"]+)["\u201d]|['\u2018]([^']+)['\u2019]|(\S+))(?:\s+(\S+))?""", tag.line)
     if not found:
         raise ParseError(
             "@server takes a name and a version", "Write @server NAME [VERSION]; quote a name with spaces."
@@ -252,14 +262,14 @@ def _env_tag(draft: Draft, tag: Tag) -> None:
         fix = "Write @env NAME [default=VALUE] [secret] TEXT. MCPSH_ names are the host's own."
         raise ParseError(f"{name!r} cannot be the name of a setting", fix)
     before = re.match(_SECRET, rest)
-    keys, rest = params.split_keys(rest[before.end() :] if before else rest, ["default"])
+    keys, rest = params.split_keys(rest[before.end() :] if before else rest, ["default"], _HOME)
     after = re.match(_SECRET, rest)
     word = rest.partition(" ")[0].rstrip(",.:;")
     if not after and word.islower() and word != "secrets" and text.nearest(word, ["secret"], 0.8):
         raise ParseError(f"{word!r} does not mark a secret", "Write secret, or start the text with a capital letter.")
     default = keys.get("default")
     if default:
-        default = os.path.expanduser(re.sub(r"^\$(HOME\b|\{HOME\})", "~", default))
+        default = os.path.expanduser(re.sub(_HOME, "~", default))
     required = not name.endswith("?") and default is None
     draft.claim(tag, bare)
     draft.settings.add(bare)
@@ -276,7 +286,7 @@ def _param_tag(draft: Draft, tag: Tag) -> None:
 
 
 def _returns_tag(draft: Draft, tag: Tag) -> None:
-    field = params.parse(tag.text, [key for key in params.KEYS if key != "flag"])
+    field = params.parse(tag.text, params.FIELD_KEYS)
     if not field.name:
         raise ParseError("@returns needs a name", "Write @returns NAME TYPE TEXT.")
     draft.claim(tag, field.name)

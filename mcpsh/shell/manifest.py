@@ -126,6 +126,7 @@ class Manifest(NamedTuple):
     traits: list[str]  # settings of the script that `setup_code` has to respect
     helpers: list[str]  # the names of the runtime's helpers
     holds_resources: bool  # an EXIT trap, a descriptor or a process: a second copy could clash with it
+    tagged_texts: Collection[str] = ()  # the commands' last arguments that may hold tags, as those of `eval` can
 
 
 def read_manifest(
@@ -155,6 +156,7 @@ def read_manifest(
         variables.get("__mcpsh_traits", "").split(),
         variables.get("__mcpsh_helpers", "").split(),
         holds_resources,
+        {step.last_word for step in steps if "@" in step.last_word and "#" in step.last_word},
     )
 
 

@@ -15,7 +15,7 @@ __mcpsh_rounds=0 __mcpsh_most_rounds=200
 __mcpsh_rewire='{ builtin trap -- "$__mcpsh_trap" "$__mcpsh_signal"; builtin : "$__mcpsh_last_word"; }'
 __mcpsh_on_command='{ __mcpsh_observe "${BASH_SOURCE[0]-}" "$LINENO" "$_" || '$__mcpsh_rewire'; } 2>/dev/null'
 __mcpsh_on_return='{ __mcpsh_returned "${#BASH_SOURCE[@]}" "$_" || '$__mcpsh_rewire'; } 2>/dev/null'
-__mcpsh_on_skim='case $BASH_COMMAND in *source\ *|.\ *|*\ .\ *|trap*|set\ *|exit*|*'$4'*)'
+__mcpsh_on_skim='case $BASH_COMMAND:$_ in *#\ @*|*#@*|*source\ *|.\ *|*\ .\ *|trap*|set\ *|exit*|*'$4'*)'
 __mcpsh_on_skim+='builtin eval "$__mcpsh_on_command";builtin : "$__mcpsh_last_word";esac'
 
 # Ask the running trap to set another, by failing: SIGNAL TRAP.
@@ -54,7 +54,8 @@ __mcpsh_observe() {
 # Write one step of the trace: FILE LINE FUNCTION LAST_WORD COMMAND.
 __mcpsh_note() {
   builtin enable printf
-  builtin printf '%s\0%s\0%s\0%.1024s\0%.256s\0%s\0%s\0%s\0%s\0' \
+  case $4 in *'# @'* | *'#@'*) __mcpsh_cut= ;; *) __mcpsh_cut=.1024 ;; esac # the host looks for tags in evaluated text
+  builtin printf '%s\0%s\0%s\0%'"$__mcpsh_cut"'s\0%.256s\0%s\0%s\0%s\0%s\0' \
     "$@" "$__mcpsh_depth" "${PWD-}" "$__mcpsh_frame_file" "$__mcpsh_frame_line" >&55 || builtin :
 }
 

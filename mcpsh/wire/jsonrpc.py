@@ -78,7 +78,7 @@ class Response(NamedTuple):
 def decode(data: bytes) -> Any:
     """Return the JSON value of a message. Raises RpcError."""
     try:
-        return jsontext.parse(data.decode().removeprefix("\ufeff"))
+        return jsontext.parse(data.decode().removeprefix("\ufeff"), any_number=True)
     except jsontext.TooDeep as error:
         raise RpcError(INVALID_REQUEST, f"The message is {error}.", id=_find_id(data, data)) from None
     except MemoryError:

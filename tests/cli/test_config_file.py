@@ -38,6 +38,49 @@ def test_paths_are_relative_to_the_file_and_a_scripts_env_wins(config):
     assert mcpsh("call", file, "p_a", cwd="/", env={"PLACE": "here"}).stdout == "$(there) bin\n"
 
 
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("${LIVE}", "$a${B}"),
+        ("at ${LIVE}/x", "at $a${B}/x"),
+        ("${UNSET:-home}", "home"),
+        ("$${LIVE} $$LIVE", "${LIVE} $LIVE"),
+        ("pa$$word$2y$10$ABC", "pa$$word$2y$10$ABC"),
+    ],
+)
+def test_a_scripts_env_takes_the_servers_variables(config, written, value):
+    file = config(f'cwd = "bin"\n{TABLE}env = {{ PLACE = "{written}" }}')
+    assert mcpsh("call", file, "a", env={"LIVE": "$a${B}"}).stdout == f"{value} bin\n"
+
+
+def test_an_unset_variable_is_not_configured_despite_a_default(config, write):
+    file = config(f'{TABLE}env = {{ PLACE = "${{LIVE}}/x" }}\n{TABLE}prefix = "other_"')
+    said = mcpsh("call", file, "a", status=1).stderr
+    assert "not_configured" in said and "the setting LIVE" in said
+    mcpsh("call", file, "other_a")
+    assert mcpsh("call", file, "a", "--env-file", write("LIVE=here", ".env")).stdout.startswith("here/x ")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (TABLE + 'env = { PLACE = "$LIVE" }', "Write ${NAME}"),
+        (TABLE + 'env = { PLACE = "${env:LIVE}" }', "Write ${NAME}"),
+        ('store = "${DATABASE_URL}"\n' + TABLE, "MCPSH_STORE"),
+    ],
+)
+def test_a_variable_that_would_stay_as_text_stops_the_load(config, content, said):
+    assert said in mcpsh("list", config(content), status=2).stderr
+
+
+def test_a_setting_may_start_with_a_tilde(write, tmp_path):
+    write("PLACE=there", "home/.env")
+    done = mcpsh(
+        "call", write(SCRIPT), "a", "--cwd=~", env={"HOME": str(tmp_path / "home"), "MCPSH_ENV_FILE": "~/.env"}
+    )
+    assert done.stdout == "there home\n"
+
+
 @pytest.mark.parametrize("line", ["read-only = true", 'read_only = "yes"', 'disable = ["long"]', 'enable = "a,b"'])
 def test_any_flag_is_a_key(config, line):
     assert names(config(f"{line}\n{TABLE}")) == ["a"]

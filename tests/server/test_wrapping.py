@@ -14,6 +14,13 @@ SCRIPT = """# @env PIN default=pin-4711 secret
 # @param other? string
 tool_argv() { printf '[%s]' "${MCP_ARGV[@]}"; }
 
+# @param cache?   boolean off-flag=--no-cache
+# @param colour?  boolean flag=--colour off-flag=--plain
+# @param regions? string[] flag=--regions items=list
+# @param tags?    string[] flag=--tags= items=comma
+# @param ports?   integer[] flag=-p items=repeat
+tool_styles() { printf '[%s]' "${MCP_ARGV[@]}"; }
+
 # @param code string
 # @ok-status 1, 3 as for grep
 tool_run() { eval "$code"; }
@@ -45,6 +52,26 @@ def server(bash, tmp_path_factory):
 )
 def test_flags_are_collected_in_order(server, arguments, argv):
     assert server.call("argv", **arguments).text == argv
+
+
+@pytest.mark.parametrize(
+    ("arguments", "argv"),
+    [
+        ({"cache": False, "colour": False}, "[--no-cache][--plain]"),
+        ({"cache": True, "colour": True, "regions": [], "tags": []}, "[--colour]"),
+        (
+            {"regions": ["a", "b c"], "tags": ["x", "-y"], "ports": [1, 2]},
+            "[--regions][a][b c][--tags=x,-y][-p][1][-p][2]",
+        ),
+    ],
+)
+def test_off_flags_and_the_styles_of_an_array(server, arguments, argv):
+    assert server.call("styles", **arguments).text == argv
+
+
+def test_an_item_that_the_program_would_misread_is_refused(server):
+    result = server.call("styles", regions=["a", "--force"], tags=["x,y"])
+    assert result.code == "invalid_input" and "regions[1]: " in result.texts[0] and "tags[0]: " in result.texts[0]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def deep(levels):
         (b'{"jsonrpc":"2.0","id":7', -32700, None),
         (b'{"jsonrpc":"2.0","id":7,"method":"\xff"}', -32700, None),
         (b'{"jsonrpc":"2.0","id":NaN,"method":"ping"}', -32700, None),
-        (b'{"jsonrpc":"2.0","id":1e999,"method":"ping"}', -32700, None),
+        (b'{"jsonrpc":"2.0","id":1e999,"method":"ping"}', -32600, None),
         (b"[]", -32600, None),
         (b"42", -32600, None),
         (b"{}", -32600, None),

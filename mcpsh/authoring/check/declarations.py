@@ -86,7 +86,7 @@ def check_parameters(tools: list[ToolSpec], blocks: Mapping[str, Block | None], 
         if tool.function not in code.functions:
             continue
         function = code.functions[tool.function]
-        flags = {param.name for param in tool.params if param.flag}
+        flags = {param.name for param in tool.params if param.flag or param.off_flag}
         hidden = dict(_shadowing_locals(tool, function))
         unused = {param.name for param in tool.params if not reads.includes(tool.function, param.name)}
         if reads.includes(tool.function, "MCP_ARGV"):
