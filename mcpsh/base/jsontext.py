@@ -188,3 +188,8 @@ def _check_depth(value: Any) -> None:
 def present(**fields: Any) -> Json:
     """Return an object without the fields that are None."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def indented(value: Any) -> str:
+    """Return JSON for a person to read. It is on one line if Python's encoder would round one of its numbers."""
+    return compact_ascii(value) if exact_numbers(value) else json.dumps(value, indent=2)

@@ -294,4 +294,5 @@ def _cipher(key: bytes) -> Any:
 
 
 def _binding(request: Json) -> bytes:
-    return json.dumps(["mcpsh request state 2", request], sort_keys=True).encode()
+    unrounded = sorted(map(repr, jsontext.exact_numbers(request)))
+    return json.dumps(["mcpsh request state 2", request, *unrounded], sort_keys=True).encode()

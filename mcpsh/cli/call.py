@@ -1,6 +1,5 @@
 """`mcpsh call` and `mcpsh jobs`, which use a server from the terminal."""
 
-import json
 import logging
 import os
 import re
@@ -105,7 +104,7 @@ def call_command(
         reply, live, explanation = running.run(call)
     result = reply.get("result") or {}
     if prints_json:
-        click.echo(json.dumps(result or reply["error"], indent=2))
+        click.echo(jsontext.indented(result or reply["error"]))
     elif result:
         terminal.show_result(live.rest_of(result), re.sub(r"\W+", "-", name).strip("-"), save)
     else:
@@ -151,7 +150,7 @@ def _request(
 def _arguments(schema: Json, pairs: tuple[str, ...], as_json: str | None) -> Json:
     """Return the arguments on the command line. Values stay strings, and are typed as any client's are."""
     try:
-        arguments = jsontext.parse(as_json or "{}")
+        arguments = jsontext.parse(as_json or "{}", any_number=True)
     except ValueError as error:
         raise click.UsageError(f"--args is not JSON: {error}") from None
     if not isinstance(arguments, dict):

@@ -1,6 +1,5 @@
 """`mcpsh list`: prints a server's lists, as a client gets them, in a table, as JSON or as a Markdown page."""
 
-import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator
@@ -55,7 +54,7 @@ def list_command(config: Config, as_json: bool, markdown: bool) -> None:
     instructions = registry.instructions_for(server.owner.has)
     listed = jsontext.present(serverInfo=listing.server_info(registry), instructions=instructions) | lists
     if as_json:
-        click.echo(json.dumps(listed, indent=2))
+        click.echo(jsontext.indented(listed))
     elif markdown:
         click.echo(_markdown_page(listed))
     elif sys.stdout.isatty():
