@@ -3,6 +3,7 @@
 Their imports come late, so that `serve` can start bash first and let the script load meanwhile.
 """
 
+import importlib
 import logging
 import os
 import signal
@@ -34,6 +35,8 @@ def serve_command(config: Config) -> None:
     # These settings can still stop the start, and then none of the script's code may have run.
     may_start_early = not (settings.http or settings.audit_log or settings.store)
     started = [_start_early(script, config) for script in config.scripts] if may_start_early else []
+    if may_start_early:
+        _import_asyncio_without_tls()
 
     from mcpsh.cli import running
     from mcpsh.server.server import McpServer
@@ -61,6 +64,14 @@ def serve_command(config: Config) -> None:
 
     with running.logging_to(server.log, settings, "info"):
         running.run(serve)
+
+
+def _import_asyncio_without_tls() -> None:
+    """Keep asyncio from loading OpenSSL, which takes a twentieth of the start. A library that needs it still can."""
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+        importlib.import_module("asyncio")
+        del sys.modules["ssl"]
 
 
 def _start_early(script: ScriptConfig, config: Config) -> StartedScript | None:
