@@ -53,6 +53,8 @@ def bind(tool: ToolSpec, given: Json, cwd: Path = Path(), settings: Mapping[str,
         if param.name in values and param.name not in rejected:
             root = _resolve_root(tool.name, param.root, cwd, settings) if param.root else None
             values[param.name] = _checked(values[param.name], [param.name], param, root, faults)
+            if tool.uri and not (root or "pattern" in param.schema) and ".." in str(values[param.name]).split("/"):
+                faults.append(wrong_value([param.name], values[param.name], 'text with no ".." between its slashes'))
     as_json = jsontext.compact_digits(values)
     if not is_unicode(as_json):
         broken = (name for name, value in values.items() if not is_unicode(name + jsontext.compact(value)))

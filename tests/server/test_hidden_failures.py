@@ -250,3 +250,10 @@ asyncio.run(main())
 """
     script = write(f"tool_a() {{ {sys.executable} -c 'import signal; print(signal.getsignal(2) is signal.SIG_IGN)'; }}")
     assert subprocess.check_output([sys.executable, "-c", program, script], text=True) == "False True\n"
+
+
+def test_a_resources_variable_cannot_climb_out_of_its_folder(write, tmp_path):
+    write("page", "pages/a..b"), write("private", "secret")
+    script = write('# @resource book://{page}\nresource_page() { cat "$MCP_SCRIPT_DIR/pages/$page"; }')
+    assert mcpsh("call", script, "book://a..b").stdout == "page\n"
+    assert 'no ".."' in mcpsh("call", script, "book://..%2Fsecret", status=1).stdout
