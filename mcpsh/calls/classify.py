@@ -8,7 +8,7 @@ from mcpsh.base.waiting import in_thread
 from mcpsh.calls import diagnosis
 from mcpsh.calls.elicitation import NeedsInput
 from mcpsh.calls.failures import SERVER_FAULT, Failure, Success, internal_error, too_large
-from mcpsh.calls.result import RunResult
+from mcpsh.calls.result import Feed, RunResult
 from mcpsh.schema.fields import tidy_result
 from mcpsh.schema.messages import faults_of
 from mcpsh.schema.validation import Schema
@@ -45,6 +45,8 @@ async def classify(run: RunResult) -> Success | Failure:
         return _cut_short(run)
     if run.ending is Ending.LOST or run.status is None:
         return internal_error(tool.name, "the process that was waiting for the function was killed", run.stdout)
+    if run.status in tool.spec.ok_statuses and (suspects := [each for each in run.feeds if each.is_suspect]):
+        run.status = await in_thread(_status_of_failed_feed, run, suspects) or run.status
     verdict: Success | Failure
     if run.has_too_many_rows:  # whatever the status: the program that gave them may have been cut off
         verdict = too_large(tool.name, tool.limits.max_output)
@@ -65,6 +67,13 @@ def readable_stderr(run: RunResult) -> str:
     if errors:
         said = "\n".join(line for line in said.split("\n") if not line.rstrip().endswith(errors))
     return said.rstrip("\n")
+
+
+def _status_of_failed_feed(run: RunResult, suspects: list[Feed]) -> int | None:
+    """Return the status of a command that failed while it fed a helper. That failure is the call's."""
+    from mcpsh.calls import feeds
+
+    return feeds.failed_status(suspects, run.tool.script.syntax_tree, run.tool.spec.ok_statuses)
 
 
 def _success(run: RunResult) -> Success | Failure:

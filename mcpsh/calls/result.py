@@ -115,8 +115,6 @@ class RunResult:
             follower.close()
         if self._unread_rows and not self.has_too_many_rows:
             await in_thread(self.read_rows)
-        if self.feeds and self.status in self.tool.spec.ok_statuses and any(each.is_suspect for each in self.feeds):
-            self.status = await in_thread(self._failed_feed) or self.status
         self._output.finish(self)
         if self.status != 0 or self.tool.limits.stderr == "merge":
             self.stdout = self.take_bash_errors(self.stdout).rstrip("\n")
@@ -182,13 +180,6 @@ class RunResult:
             self.output_fault = str(wrong)
         except TooManyRows:
             self.has_too_many_rows = True
-
-    def _failed_feed(self) -> int | None:
-        """Return the status of a command that failed while it fed a helper. That failure is the call's."""
-        from mcpsh.calls import feeds
-
-        suspects = (each for each in self.feeds if each.is_suspect)
-        return feeds.failed_status(suspects, self.tool.script.syntax_tree, self.tool.spec.ok_statuses)
 
     def _keep(self, size: int) -> None:
         if self._kept_bytes + size > MAX_MESSAGE_BYTES:
