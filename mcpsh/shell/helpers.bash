@@ -102,13 +102,19 @@ mcp_rows() {
 
 __mcpsh_after_pipeline() { __mcpsh_next_message; __mcpsh_post; __mcpsh_was_signalled=yes; } 2>/dev/null
 
-# That signal would end a `wait` for a pipeline in the background too early.
+# That signal would end a `wait` for a pipeline in the background too early. Before 5.0, `builtin wait` lets no trap run.
 __mcpsh_wait() {
-  until __mcpsh_was_signalled=; builtin wait "$@"; do
+  builtin unset -f wait
+  until __mcpsh_was_signalled='' __mcpsh_waited=0; wait "$@"; do
     __mcpsh_waited=$?
-    [[ -n $__mcpsh_was_signalled && $__mcpsh_waited -gt 128 ]] || builtin return "$__mcpsh_waited"
+    [[ -n $__mcpsh_was_signalled && $__mcpsh_waited -gt 128 ]] || builtin break
   done
+  __mcpsh_replace_wait
+  builtin return "$__mcpsh_waited"
 }
+
+# shellcheck disable=SC2317,SC2329  # the script calls it
+__mcpsh_replace_wait() { function wait { __mcpsh_wait "$@"; }; }
 
 # The ERR trap of a script that uses `set -e`: COMMAND LAST_WORD. Passing "$_" last keeps its value.
 __mcpsh_on_error() {

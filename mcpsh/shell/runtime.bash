@@ -183,7 +183,7 @@ __mcpsh_run_fork_server() {
   # shellcheck disable=SC2034
   builtin export MCP_CALL_ID MCP_CALL_TMPDIR MCP_CALLER MCP_CALLER_SCOPES
   builtin declare -F kill || builtin eval 'function kill { __mcpsh_kill "$@"; }'
-  builtin declare -F wait || builtin eval 'function wait { __mcpsh_wait "$@"; }'
+  builtin declare -F wait || __mcpsh_replace_wait
   # Before 5.2, and without /proc, only the list tells every `&` from a process substitution. So `exit` writes it too.
   if [[ ! -o posix ]] && ! builtin declare -F exit; then
     builtin eval 'function exit { { __mcpsh_list_background "$?" && builtin :; } 2>/dev/null; builtin exit "$@"; }'

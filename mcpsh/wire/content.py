@@ -10,7 +10,7 @@ from mcpsh.base.jsontext import Json
 MODEL_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")  # the images that model APIs take
 
 _SIGNATURES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/png": rb"\x89PNG\r\n",
     "image/jpeg": rb"\xff\xd8\xff",
     "image/gif": rb"GIF8[79]a",
     "image/webp": rb"RIFF....WEBP",

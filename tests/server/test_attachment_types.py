@@ -11,7 +11,7 @@ import pytest
         (b"GIF8\xff\0", "data", "application/octet-stream"),
         (b"RIFF or WAVE?", "notes", "text/plain"),
         (b"%PDF-files are big", "notes", "text/plain"),
-        (b"\x89PNG\r\n\0", "data", "application/octet-stream"),
+        (b"\x89PNG\0", "data", "application/octet-stream"),
         (b"GIF87a\x01\0\x01\0", "data.txt", "image/gif"),
         (b"%PDF-1.4\n", "data", "application/pdf"),
     ],

@@ -96,6 +96,14 @@ def test_the_script_still_sees_how_its_pipeline_ended(write, bash):
     assert mcpsh("call", script, "a", "--bash", bash).stdout == '{"rows":["0","1","0"]}\n'
 
 
+def test_wait_still_gives_statuses_and_lets_a_trap_run(write, bash):
+    code = """set -e; (exit 3) & wait $! || echo "$?"; trap 'echo trapped' USR1
+      sleep 600 >/dev/null 2>&1 & long=$!; { while sleep 0.05; do kill -USR1 $$; done; } >/dev/null 2>&1 &
+      wait $long || { trap '' USR1; echo woken; }"""
+    lines = mcpsh("call", write(f"tool_a() {{ {code}; }}"), "a", "--bash", bash).stdout.split()
+    assert list(dict.fromkeys(lines)) == ["3", "trapped", "woken"]
+
+
 def aside(stderr):
     return f"[run exited with status 0, and its stderr ended with:]\n{stderr}"
 
