@@ -109,7 +109,11 @@ class LoadedScript:
 
     def mentions(self, pattern: str) -> bool:
         """Return whether any of its code matches a pattern."""
-        return any(re.search(pattern, "\n".join(line for _, line in each.code)) for each in self.sources.values())
+        return any(re.search(pattern, code) for code in self._code_of_files)
+
+    @cached_property
+    def _code_of_files(self) -> list[str]:
+        return ["\n".join(line for _, line in source.code) for source in self.sources.values()]
 
     @cached_property
     def syntax_tree(self) -> "SyntaxTree":
@@ -121,8 +125,9 @@ class LoadedScript:
     def traits(self) -> set[str]:
         """What `setup_code` has to know. A script that has an ERR trap of its own keeps it."""
         uses_errexit = not self.spec.is_legacy and self.mentions(_ERREXIT) and not self.mentions(r"\btrap\b.*\bERR\b")
-        needs_pipestatus = self.is_bash_3 and self.mentions("PIPESTATUS")  # there a signal's trap overwrites it
-        return {*self.manifest.traits, *["errexit"] * uses_errexit, *["no-signals"] * needs_pipestatus}
+        # In bash 3 a signal's trap overwrites PIPESTATUS.
+        uses_rows = self.mentions(r"mcp_rows|\beval\b") and not (self.is_bash_3 and self.mentions("PIPESTATUS"))
+        return {*self.manifest.traits, *["errexit"] * uses_errexit, *["rows"] * uses_rows}
 
     @cached_property
     def bash_error(self) -> re.Pattern[str]:

@@ -80,8 +80,8 @@ def setup_code(function: str, settings: Iterable[str], traits: Collection[str], 
         code += f"; builtin export {names}"
     if "errexit" in traits:  # so that the log can say where `set -e` ended it
         code += """; builtin set -E; builtin trap '{ __mcpsh_on_error "$BASH_COMMAND" "$_"; } 2>/dev/null' ERR"""
-    if "no-signals" in traits:
-        code += "; builtin trap - URG"
+    if "rows" in traits:  # so that mcp_rows can learn how its pipeline ended
+        code += """; builtin trap '{ __mcpsh_after_pipeline "$_"; } 2>/dev/null' URG"""
     if "localvar_inherit" in traits:
         code += "; builtin shopt -s localvar_inherit"
     return code + "; exec 2>&1" * merge_stderr

@@ -139,7 +139,6 @@ __mcpsh_run_slot() {
       __mcpsh_before_4_4 __mcpsh_fix_old_worker
       __mcpsh_worker=${BASHPID:-$__mcpsh_pid} __mcpsh_no_background=$!
       builtin trap 'builtin exit 143' TERM # before 4.0 a subshell skips its EXIT trap when a signal kills it
-      builtin trap '{ __mcpsh_after_pipeline "$_"; } 2>/dev/null' URG
       builtin printf 'worker %s %s\n' "$__mcpsh_slot" "$__mcpsh_worker" >&57
       # The order says how many lines of the request come before its arrays. The first is code from the host that
       # assigns the others, and holds no value.

@@ -40,11 +40,10 @@ def measure_calls(kind, commands, samples):
         for _ in range(BATCHES):
             for name, server in servers.items():
                 samples[name]["call"] += server.run(echoes(CALLS // BATCHES))
-        for _ in range(2):
-            for name, server in servers.items():
-                started = time.perf_counter()
-                server.run(echoes(CALLS), in_flight=16)
-                samples[name]["calls a second"].append(CALLS / ms_since(started) * 1000)
+        for name, server in servers.items():
+            started = time.perf_counter()
+            server.run(echoes(2 * CALLS), in_flight=16)
+            samples[name]["calls a second"].append(2 * CALLS / ms_since(started) * 1000)
 
 
 def measure_starts(commands, samples):
