@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -92,10 +93,13 @@ shell = subprocess.Popen(
     ["bash", os.path.join(os.path.dirname(__file__), "slots.bash"), folder, str(SLOTS), sys.argv[1]],
     stdin=subprocess.DEVNULL,
     stdout=subprocess.PIPE,
+    process_group=0,
 )
 loop.add_reader(0, on_requests)
 loop.add_reader(shell.stdout.fileno(), on_exits)
+loop.add_signal_handler(signal.SIGTERM, loop.stop)
 try:
     loop.run_forever()
 finally:
+    os.killpg(shell.pid, signal.SIGKILL)  # a slot that is still starting would wait for ever to open its FIFO
     shutil.rmtree(folder)
