@@ -127,7 +127,7 @@ def _on_error(run: RunResult, message: HelperMessage) -> None:
     if file.parent == RUNTIME or (command.startswith("(") and run.errexit and run.errexit[0] == status):
         return  # this only passes on the failure of a command inside it
     line = message.line
-    if script.is_bash_3 and file in script.sources:  # which gives the line of the function
+    if script.manifest.is_bash_3 and file in script.sources:  # which gives the line of the function
         start = command.split()[:2]
         found = (number for number, code in script.sources[file].code if all(word in code for word in start))
         line = next((number for number in found if number >= line), line)

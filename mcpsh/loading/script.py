@@ -65,9 +65,8 @@ class LoadedScript:
         self.manifest = manifest
         self.sources = sources  # the entry script comes first
         self.sandbox = sandbox
-        self.sandbox_terms = (
-            [sandbox.terms] if sandbox else []
-        )  # a job runs only under those that it was accepted under
+        # A job runs only under the terms that it was accepted under.
+        self.sandbox_terms = [sandbox.terms] if sandbox else []
         self.config = config
         self.identity = identity  # the same for every load of one script of a server
         self.main_loop = main_loop  # that of a legacy server, if calls go through it
@@ -76,11 +75,9 @@ class LoadedScript:
         self.environment = shell.launch.environment  # what it inherited
         self.bash = shell.launch.bash
         self.cwd = Path(manifest.variables.get("PWD") or shell.launch.cwd)  # where calls run: it may have moved
-        self._cwd_name, self._cwd_at_load = str(self.cwd), None
+        self._cwd_at_load = None
         with suppress(OSError):
-            found = os.stat(self.cwd)
-            self._cwd_at_load = found.st_dev, found.st_ino
-        self.is_bash_3 = manifest.variables.get("BASH_VERSINFO") == "3"
+            self._cwd_at_load = _identity_of(self.cwd)
         self.leases = 0
         self.on_unused: Callable[[], None] | None = None  # called when its last lease ends
         self._tools: dict[tuple[str, str], Tool] = {}
@@ -104,8 +101,7 @@ class LoadedScript:
 
     def cwd_was_replaced(self) -> bool:
         """Return whether the working directory's name now leads to another folder. Raises OSError if to none."""
-        found = os.stat(self._cwd_name)
-        return (found.st_dev, found.st_ino) != self._cwd_at_load
+        return _identity_of(self.cwd) != self._cwd_at_load
 
     def mentions(self, pattern: str) -> bool:
         """Return whether any of its code matches a pattern."""
@@ -126,7 +122,9 @@ class LoadedScript:
         """What `setup_code` has to know. A script that has an ERR trap of its own keeps it."""
         uses_errexit = not self.spec.is_legacy and self.mentions(_ERREXIT) and not self.mentions(r"\btrap\b.*\bERR\b")
         # In bash 3 a signal's trap overwrites PIPESTATUS.
-        uses_rows = self.mentions(r"mcp_rows|\beval\b") and not (self.is_bash_3 and self.mentions("PIPESTATUS"))
+        uses_rows = self.mentions(r"mcp_rows|\beval\b") and not (
+            self.manifest.is_bash_3 and self.mentions("PIPESTATUS")
+        )
         return {*self.manifest.traits, *["errexit"] * uses_errexit, *["rows"] * uses_rows}
 
     @cached_property
@@ -238,6 +236,11 @@ class Tool:
         if self._missing:
             self._missing = self.script.missing_for(self.spec)
         return self._missing
+
+
+def _identity_of(folder: Path) -> tuple[int, int]:
+    found = os.stat(folder)
+    return found.st_dev, found.st_ino
 
 
 def _stricter(tag: Number | None, flag: Number | None) -> Number | None:

@@ -128,6 +128,10 @@ class Manifest(NamedTuple):
     holds_resources: bool  # an EXIT trap, a descriptor or a process: a second copy could clash with it
     tagged_texts: Collection[str] = ()  # the commands' last arguments that may hold tags, as those of `eval` can
 
+    @property
+    def is_bash_3(self) -> bool:
+        return self.variables.get("BASH_VERSINFO") == "3"
+
 
 def read_manifest(
     folder: str, steps: list[TraceStep], locate: Callable[[str], Path], script: str, main_loop: str

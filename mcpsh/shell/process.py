@@ -70,7 +70,7 @@ class BashProcess:
             found = await in_thread(self._read_manifest)
         except OSError as error:
             raise McpshError(f"cannot start {self.launch.bash}: {error}") from None
-        self._tree.only_background_ignores_keyboard = found.variables.get("BASH_VERSINFO") != "3"
+        self._tree.only_background_ignores_keyboard = not found.is_bash_3
         return found._replace(holds_resources=found.holds_resources or has_background)
 
     @property
