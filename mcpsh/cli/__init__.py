@@ -21,7 +21,7 @@ _BY_HEADING = {
         "check": "authoring",
         "migrate": "authoring",
     },
-    "Give them to a client": {"install": "install", "serve": "serve", "bundle": "install"},
+    "Give them to a client": {"install": "install", "uninstall": "install", "serve": "serve", "bundle": "install"},
     "Long jobs and teams": {"jobs": "call", "worker": "serve", "token": "token"},
 }
 COMMANDS = {name: module for commands in _BY_HEADING.values() for name, module in commands.items()}
@@ -40,7 +40,7 @@ class _LazyGroup(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, names in _BY_HEADING.items():
             with formatter.section(heading):
-                formatter.write_dl([(name.ljust(7), _imported(name).get_short_help_str(100)) for name in names])
+                formatter.write_dl([(name.ljust(9), _imported(name).get_short_help_str(100)) for name in names])
 
 
 def _imported(name: str) -> click.Command:

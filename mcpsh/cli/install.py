@@ -1,4 +1,4 @@
-"""The commands that give a server to a client: `mcpsh install` and `mcpsh bundle`."""
+"""The commands that give a server to a client, or take it away: `install`, `uninstall` and `bundle`."""
 
 import os
 import shlex
@@ -9,7 +9,7 @@ import click
 
 from mcpsh.authoring import bundle
 from mcpsh.authoring.bundle.contents import BundleContents
-from mcpsh.authoring.install import LocalServer, RemoteServer, client_file, clients
+from mcpsh.authoring.install import LocalServer, RemoteServer, client_file, clients, find_entries
 from mcpsh.authoring.install.client_file import ClientFile
 from mcpsh.authoring.install.clients import CLIENTS, InstallTarget, plain_name
 from mcpsh.base import __version__, text
@@ -22,23 +22,29 @@ from mcpsh.config.settings import flag, variable
 
 _TOKEN = variable("token")
 
+_scripts_argument = click.argument("scripts", metavar="SCRIPT...", type=options.ANY_PATH, nargs=-1)
+_client_option = click.option(
+    "--client", "client_name", type=click.Choice(list(CLIENTS)), required=True, help="The client whose file to edit."
+)
+_config_option = click.option(
+    "--config", "path", type=options.FILE, help="The file to edit.  [default: the client's, for this user]"
+)
+
 
 @click.command("install", cls=options.ByTopic)
-@click.argument("scripts", metavar="SCRIPT...", type=options.ANY_PATH, nargs=-1)
-@click.option(
-    "--client", "client_name", type=click.Choice(list(CLIENTS)), required=True, help="The client to register with."
-)
+@_scripts_argument
+@_client_option
 @click.option("--print", "only_prints", is_flag=True, help="Print the config snippet, and change nothing.")
 @click.option("--name", help="The entry's name.  [default: the server's]")
 @click.option(
     "--env", "env_options", multiple=True, metavar="NAME[=VALUE]", help="Store this value, even a secret's. Repeatable."
 )
-@click.option("--config", "path", type=options.FILE, help="The file to edit.  [default: the client's, for this user]")
+@_config_option
 @click.option("--portable", is_flag=True, help="Write the project's file, with nothing of this machine in the entry.")
 @click.option("--url", metavar="URL", help="Register the HTTP server at this address. SCRIPT is then optional.")
 @click.option("--token-env", metavar="NAME", help=f"The variable with its token.  [default: {_TOKEN}, if that is set]")
 @click.option("--force", is_flag=True, help="Replace an entry of that name, and keep nothing of it.")
-@options.configured()
+@options.configured(also=["watch"])
 def install_command(
     config: Config,
     client_name: str,
@@ -61,7 +67,7 @@ def install_command(
     if isinstance(server, LocalServer) and not (force or only_prints):
         server.load_as_installed(name)
     scripts, registry = inspect_scripts(server.config) if config.scripts else ([], None)
-    name = client.name_for(name or (registry.name if registry else str(urlsplit(url).hostname)))
+    given_name, name = name, client.name_for(name or (registry.name if registry else str(urlsplit(url).hostname)))
     fresh = server.draft(scripts, {})
     snippet = client_file.snippet(client.table, name, fresh.content, client.is_toml)
     if only_prints or not target.file:
@@ -72,6 +78,8 @@ def install_command(
         return
     try:
         file = ClientFile.of(target)
+        if name not in file.servers:  # the server may be there under another name
+            name = _only_entry(target, find_entries(target, file.servers, config.paths, url), given_name) or name
         old = file.servers.get(name, {})
         if not (force or old == {} or server.matches(old)):
             fix = "Choose a --name, or replace it with --force."
@@ -80,12 +88,7 @@ def install_command(
         if draft.content == old and not (file.repairs or target.replaces):
             click.echo(f"{name} is already in {target.file}. Nothing changed.")
         else:
-            backup = files.replace_with_backup(target.file, file.with_server(name, draft.content))
-            click.echo(f"Wrote {name} to {target.file}. Restart {client_name}.")
-            if file.repairs:
-                click.echo(f"Also {' and '.join(file.repairs)}, as {client_name} could not have read the file.")
-            if backup:
-                click.echo(f"The old file is kept as {backup}.")
+            _save(target.file, file, file.with_server(name, draft.content), f"Wrote {name} to", client_name)
     except (OSError, ValueError) as error:
         click.echo(snippet)
         fix = "Mend the file, or paste the snippet above into it."
@@ -95,14 +98,67 @@ def install_command(
     _advise(draft.advice)
 
 
+@click.command("uninstall")
+@_scripts_argument
+@_client_option
+@click.option("--name", help="The entry's name. SCRIPT is then optional.")
+@_config_option
+@click.option("--portable", is_flag=True, help="Edit the project's file.")
+@click.option("--url", metavar="URL", help="Remove the entry of the HTTP server at this address.")
+def uninstall_command(
+    scripts: tuple[Path, ...], client_name: str, name: str | None, path: Path | None, portable: bool, url: str | None
+) -> None:
+    """Remove the scripts' server from an MCP client.
+
+    The entry is found by what it runs, and the scripts need no longer exist. The client's file is backed up first.
+    """
+    if not (scripts or name or url):
+        raise click.UsageError("Missing argument 'SCRIPT...'. Give a script, --name or --url.")
+    target = clients.choose_target(client_name, path, portable)
+    if not target.file:
+        fix = f"Give its file with --config. It is {target.client.on_windows}."
+        raise McpshError(f"{client_name} runs on Windows, outside WSL", fix)
+    try:
+        file = ClientFile.of(target)
+        found = find_entries(target, file.servers, [script.resolve() for script in scripts], url)
+        if entry := _only_entry(target, found, name):
+            _save(target.file, file, file.without_server(entry), f"Removed {entry} from", client_name)
+            return
+    except (OSError, ValueError) as error:
+        fix = "Mend the file, or remove the entry by hand."
+        raise McpshError(f"{target.replaces or target.file} was left untouched: {error}", fix) from None
+    wanted = "has that URL" if url else f"runs `{shlex.join(['mcpsh', 'serve', *map(str, scripts)])}`"
+    click.echo(f"{target.file} has no entry {f'called {name} ' if name else ''}that {wanted}. Nothing changed.")
+    if ours := find_entries(target, file.servers, (), None):
+        click.echo(f"These entries run mcpsh, and --name removes one: {text.one_line(', '.join(ours))}.")
+
+
+def _only_entry(target: InstallTarget, found: list[str], name: str | None) -> str | None:
+    """Return the one of these entries that has this name, as the client spells it. With no name, any will do."""
+    spelt = target.client.name_for
+    found = [name] if name in found else [each for each in found if not name or spelt(each) == spelt(name)]
+    if len(found) > 1:
+        cause = f"{target.file} has several entries for this server: {text.one_line(', '.join(found))}"
+        raise McpshError(cause, "Choose one with --name.")
+    return found[0] if found else None
+
+
+def _save(path: Path, file: ClientFile, content: bytes, done: str, client_name: str) -> None:
+    backup = files.replace_with_backup(path, content)
+    click.echo(f"{done} {path}. Restart {client_name}.")
+    if file.repairs:
+        click.echo(f"Also {' and '.join(file.repairs)}, as {client_name} could not have read the file.")
+    if backup:
+        click.echo(f"The old file is kept as {backup}.")
+
+
 def _server_to_install(
     target: InstallTarget, config: Config, env_options: tuple[str, ...], url: str | None, token_env: str | None
 ) -> LocalServer | RemoteServer:
     typed = options.given_flags(config)
     if url is not None:
-        if for_serve := [each for each in typed if each not in ("--timeout", "--job-wait")] + ["--env"] * bool(
-            env_options
-        ):
+        given = [*typed, *(["--env"] if env_options else [])]
+        if for_serve := [each for each in given if each not in ("--timeout", "--job-wait")]:
             raise click.UsageError(f"{for_serve[0]} cannot go with --url. Set it where that server is started.")
         return RemoteServer(
             target.client, config, url, _TOKEN if token_env is None and os.environ.get(_TOKEN) else token_env

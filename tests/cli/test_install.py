@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
+from functools import partial
 
 import pytest
 
@@ -22,6 +24,9 @@ CLIENTS = {
     "codex": (".codex/config.toml", "mcp_servers", None),
     "gemini": (".gemini/settings.json", "mcpServers", "${API_PIN}"),
     "opencode": (".config/opencode/opencode.json", "mcp", "{env:API_PIN}"),
+    "zed": (".config/zed/settings.json", "context_servers", None),
+    "windsurf": (".codeium/windsurf/mcp_config.json", "mcpServers", "${env:API_PIN}"),
+    "cline": (".cline/data/settings/cline_mcp_settings.json", "mcpServers", ""),
 }
 
 SCRIPT = '# @server mine\n# @env PLACE\n# @env API_PIN? secret\n# @requires odd-program\n\n# @readonly\ntool_a() { odd-program; echo "$PLACE ${PWD##*/}"; }\n'
@@ -31,9 +36,8 @@ SCRIPT = '# @server mine\n# @env PLACE\n# @env API_PIN? secret\n# @requires odd-
 def install(write, tmp_path):
     write("#!/bin/sh\necho odd", "odd bin/odd-program").chmod(0o755)
     write(SCRIPT, "pro jéct/tools.sh")
-    moved = dict.fromkeys(
-        ("XDG_CONFIG_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "WSL_DISTRO_NAME", "MCPSH_TOKEN"), ""
-    )
+    homes = ("XDG_CONFIG_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "CLINE_DIR", "CLINE_DATA_DIR")
+    moved = dict.fromkeys((*homes, "WSL_DISTRO_NAME", "MCPSH_TOKEN"), "")
     env = {
         **moved,
         "HOME": str(tmp_path),
@@ -41,9 +45,14 @@ def install(write, tmp_path):
         "PLACE": 'a "b"\nc',
         "API_PIN": "pin-4711",
     }
-    return lambda client, *flags, status=0, script=("tools.sh",), **more: mcpsh(
-        "install", *script, "--client", client, *flags, cwd=tmp_path / "pro jéct", env=env | more, status=status
+    return lambda client, *flags, status=0, script=("tools.sh",), command="install", **more: mcpsh(
+        command, *script, "--client", client, *flags, cwd=tmp_path / "pro jéct", env=env | more, status=status
     )
+
+
+@pytest.fixture
+def uninstall(install):
+    return partial(install, command="uninstall")
 
 
 def entry_in(text, client):
@@ -214,6 +223,8 @@ def test_the_client_waits_longer_than_the_longest_call(install, write, tmp_path)
     for client, flags, key, value in (
         ("codex", [], "tool_timeout_sec", 1230),
         ("gemini", ["--timeout", "1m"], "timeout", 600_000),
+        ("zed", [], "timeout", 600),  # the most that it takes
+        ("cline", [], "timeout", 1230),
         ("opencode", ["--timeout", "2m"], "timeout", 150_000),
         ("opencode", ["--job-wait", "3m"], "timeout", 210_000),  # with the earlier --timeout
         ("opencode", ["--job-wait", "1s"], "timeout", 210_000),  # never lowered
@@ -228,7 +239,9 @@ def test_a_name_for_gemini_has_no_underscore(install, tmp_path):
     assert client_file.loads((tmp_path / CLIENTS["gemini"][0]).read_text())["mcpServers"].keys() == {"a-b"}
 
 
-@pytest.mark.parametrize(("client", "file"), [("vscode", ".vscode/mcp.json"), ("codex", ".codex/config.toml")])
+@pytest.mark.parametrize(
+    ("client", "file"), [("vscode", ".vscode/mcp.json"), ("codex", ".codex/config.toml"), ("zed", ".zed/settings.json")]
+)
 def test_a_portable_entry_works_in_a_clone(install, write, tmp_path, client, file):
     write("", "pro jéct/my.env")
     install(client, "--portable", "--env-file", "my.env")
@@ -237,10 +250,10 @@ def test_a_portable_entry_works_in_a_clone(install, write, tmp_path, client, fil
     written = (clone / file).read_text()
     assert not [word for word in (str(tmp_path), sys.prefix, "PATH", "bash", "4711", "\\n") if word in written]
     entry = entry_in(written, client)
-    assert (entry.get("env_vars") or list(entry["env"])) == ["PLACE", "API_PIN"]
+    assert (entry.get("env_vars") or list(entry["env"])) == ["PLACE", "API_PIN"] * (client != "zed")
     command = [entry["command"], *(word.replace("${workspaceFolder}", str(clone)) for word in entry["args"])]
     env = {"PATH": f"{tmp_path}/odd bin:{os.path.dirname(MCPSH)}:/usr/bin:/bin", "PLACE": "theirs"}
-    assert answer(command, env, cwd=clone if client == "codex" else "/") == "odd\ntheirs clone"
+    assert answer(command, env, cwd="/" if client == "vscode" else clone) == "odd\ntheirs clone"
 
 
 def test_an_entry_of_this_machine_does_not_become_portable_unasked(install, tmp_path):
@@ -372,3 +385,80 @@ def test_without_that_package_the_usual_file_is_written(install, tmp_path):
     usual = tmp_path / "ada/AppData/Roaming/Claude/claude_desktop_config.json"
     install("claude-desktop", "--config", usual, WSL_DISTRO_NAME="Ubuntu")
     assert entry_in(usual.read_text(), "claude-desktop")["command"] == "wsl.exe"
+
+
+def test_watch_is_passed_on(install):
+    assert entry_in(install("zed", "--watch", "--print").stdout, "zed")["args"][-1] == "--watch"
+
+
+@pytest.mark.parametrize(
+    ("client", "expected"),
+    [
+        ("zed", {"url": "http://localhost/mcp", "timeout": 90}),
+        ("cline", {"type": "streamableHttp", "url": "http://localhost/mcp", "timeout": 90}),
+        ("windsurf", {"serverUrl": "http://localhost/mcp", "headers": {"Authorization": "Bearer ${env:PIN}"}}),
+    ],
+)
+def test_a_url_entry_has_the_keys_of_its_client(install, uninstall, tmp_path, client, expected):
+    said = install(client, "--url", "http://localhost", "--token-env", "PIN").stderr
+    assert entry_in((tmp_path / CLIENTS[client][0]).read_text(), client) == expected
+    assert ("sends no token" in said) == ("headers" not in expected)
+    assert "Removed mine" in uninstall(client, "--url", "http://localhost", script=[]).stdout
+
+
+def test_an_entry_is_recognised_by_what_it_runs(install, uninstall, write, tmp_path):
+    script = str(tmp_path / "pro jéct/tools.sh")
+    others = {
+        "linter": {"command": "shellcheck", "args": [script]},
+        "both": {"command": "mcpsh", "args": ["serve", script, "/other.sh"]},
+        "elsewhere": {"command": "mcpsh", "args": ["serve", "tools.sh"], "cwd": "/"},
+        "broken": {"args": None},
+    }
+    old = {"command": "python", "args": ["-m", "mcpsh", "serve", "--read-only", script]}
+    path = write(json.dumps({"mcpServers": others | {"a_b": old}}), CLIENTS["gemini"][0])
+
+    def servers():
+        return json.loads(path.read_text())["mcpServers"]
+
+    assert "Wrote a_b" in install("gemini").stdout and "--read-only" in servers()["a_b"]["args"]
+    assert "a_b is already" in install("gemini", "--name", "a_b").stdout
+    install("gemini", "--name", "second")
+    assert "second, a_b" in uninstall("gemini", status=2).stderr
+    assert "no entry called linter that runs `mcpsh serve`" in uninstall("gemini", "--name", "linter", script=[]).stdout
+    uninstall("gemini", "--name", "second", script=[])
+    os.remove(script)
+    assert "Removed a_b" in uninstall("gemini").stdout and servers() == others
+    assert (
+        "Nothing changed.\nThese entries run mcpsh, and --name removes one: both, elsewhere."
+        in uninstall("gemini").stdout
+    )
+
+
+MINE = '"mine": {"command": "mcpsh", "args": ["serve", "tools.sh"]}'
+TABLE = '[mcp_servers.mine]\ncommand = "mcpsh"\nargs = ["serve", "tools.sh"]\n'
+
+
+@pytest.mark.parametrize(
+    ("client", "marked"),
+    [
+        ("vscode", f'\ufeff{{"servers": {{ // a<\r\n\t{MINE},>\r\n\t"b": {{}}, /* c */\r\n}}}}\r\n'),
+        ("zed", f'// a\n{{"context_servers": {{\n  "b": {{}}<,> // c, d<\n  {MINE}>\n}}}}'),
+        ("zed", f'{{"context_servers": {{// a\n<{MINE}>/* , */<,> "b": {{}}}}}}'),
+        ("cursor", f'{{"mcpServers": {{<{MINE}>}}}}'),
+        ("codex", f'# a\n<{TABLE}[mcp_servers.mine.env]\nA = "1"\n\n># About b\n[mcp_servers.b]\nurl = "c" # d\n'),
+        ("codex", f'model = "a"\n<{TABLE}># About tui\n[tui]\nb = 1\n<[mcp_servers.mine.env]\nA = "1"\n>'),
+    ],
+)
+def test_uninstall_removes_only_the_marked_text(uninstall, write, client, marked):
+    before = re.sub("[<>]", "", marked).encode()
+    path = write(before, CLIENTS[client][0])
+    uninstall(client)
+    assert path.read_bytes().decode() == re.sub("<[^>]*>", "", marked)
+    assert path.with_name(f"{path.name}.bak").read_bytes() == before
+
+
+def test_uninstall_makes_no_file_and_leaves_a_broken_one(uninstall, write, tmp_path):
+    assert "has no entry that runs `mcpsh serve tools.sh`" in uninstall("cline").stdout
+    assert not list(tmp_path.rglob("*.json"))
+    path = write(f'{{"mcpServers": {{{MINE}', CLIENTS["cline"][0])
+    assert "left untouched" in uninstall("cline", status=2).stderr and list(path.parent.iterdir()) == [path]

@@ -54,7 +54,7 @@ def test_codes():
 def test_flags(name):
     command = cli.group.get_command(None, name)
     flags = {flag for param in command.params if isinstance(param, click.Option) for flag in param.opts}
-    shared = named("commands.md", "Shared flags") if name != "token" else set()
+    shared = named("commands.md", "Shared flags") if name not in ("token", "uninstall") else set()
     assert flags == shared | named("commands.md", name, r"`(-[\w-]+)")
 
 

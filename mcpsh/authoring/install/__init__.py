@@ -1,9 +1,9 @@
-"""`mcpsh install`: drafts a server's entry for a client's config file."""
+"""`mcpsh install` and `mcpsh uninstall`: drafts a server's entry for a client's config file, and finds it again."""
 
 import ipaddress
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,6 +17,22 @@ from mcpsh.config.resolving import Config
 from mcpsh.config.settings import NEED_HTTP, flag
 from mcpsh.loading.script import LoadedScript
 from mcpsh.shell.launch import find_bash
+
+
+def find_entries(target: InstallTarget, servers: Json, paths: Collection[Path], url: str | None) -> list[str]:
+    """Return the names of the entries that have this URL, or run `mcpsh serve` on exactly these scripts.
+
+    With neither, return every entry that runs `mcpsh serve`.
+    """
+    names = []
+    for name, written in servers.items():
+        with suppress(ValueError):  # a malformed entry is not ours
+            entry = ExistingEntry(written, target)
+            if url:
+                names += [name] * (entry.content.get(str(target.client.url_key)) == _with_path(url))
+            elif entry.runs_mcpsh and (not paths or entry.paths == set(paths)):
+                names.append(name)
+    return names
 
 
 class LocalServer:
@@ -35,24 +51,21 @@ class LocalServer:
         client, file = self._target.client, self._target.file
         with suppress(OSError, ValueError):  # reported later, where there is a snippet to go with it
             for key, old in ClientFile.of(self._target).servers.items() if file else ():
-                if (not name or key == client.name_for(name)) and self.matches(old):
-                    self.config = self._existing(old).applied_to(self.config, self._given)
+                if (not name or client.name_for(key) == client.name_for(name)) and self.matches(old):
+                    self.config = ExistingEntry(old, self._target).applied_to(self.config, self._given)
                     return
 
     def matches(self, old: object) -> bool:
         """Return whether an existing entry is for this server."""
-        return self._existing(old).starts_script
+        return not ExistingEntry(old, self._target).paths.isdisjoint(self.config.paths)
 
     def draft(self, scripts: list[LoadedScript], old: object) -> EntryDraft:
-        existing = self._existing(old)
+        existing = ExistingEntry(old, self._target)
         if self._target.project and os.path.isabs(str(existing.content.get("command"))):
             fix = "Replace it with --force, and give its flags again."
             raise McpshError(f"the entry in {self._target.file} has this machine's paths and values", fix)
         entry = ServerEntry(self._target, self.config, scripts, self._defaults, self._given, self._stored, existing)
         return EntryDraft(entry.content, list(entry.advice()), entry.kept)
-
-    def _existing(self, old: object) -> ExistingEntry:
-        return ExistingEntry(old, self.config.paths, self._target)
 
 
 class RemoteServer:
@@ -77,7 +90,7 @@ class RemoteServer:
             fix = "Give a name in capitals, such as MCPSH_TOKEN, and not the token."
             raise McpshError("--token-env is not the name of a variable", fix)
         client.refuse_expansions([url])
-        self._url = url if parts.path else f"{url}/mcp"
+        self._url = _with_path(url)
 
     def matches(self, old: object) -> bool:
         return isinstance(old, dict) and old.get(self._key) == self._url
@@ -88,18 +101,21 @@ class RemoteServer:
         if self._variable and client.reference:
             headers = existing["headers"] if isinstance(existing.get("headers"), dict) else {}
             entry["headers"] = headers | {"Authorization": f"Bearer {client.reference % self._variable}"}
-        elif self._variable:
+        elif self._variable and client.forwards:
             entry["bearer_token_env_var"] = self._variable
         entry |= timeout_setting(client, longest_call(self.config, scripts, {}), existing)
         return EntryDraft(entry, list(self._advice(entry)), [])
 
     def _advice(self, entry: Json) -> Iterator[str]:
-        if self._variable:
+        reads_variables = self._client.reference or self._client.forwards
+        if self._variable and reads_variables:
             yield f"The token was not stored. Set {self._variable} where the client starts."
-            if self._url.startswith("http:") and not self._is_local():
-                yield "The token will cross the network unencrypted. Use an https address."
-        elif self._may_need_token() and not entry.keys() & {"headers", "bearer_token_env_var"}:
-            yield "The entry sends no token. If the server wants one, name its variable with --token-env."
+        elif (self._variable or self._may_need_token()) and not entry.keys() & {"headers", "bearer_token_env_var"}:
+            by_hand = 'add "headers": {"Authorization": "Bearer TOKEN"} to it, as this client reads no variable'
+            fix = "name its variable with --token-env" if reads_variables else by_hand
+            yield f"The entry sends no token. If the server wants one, {fix}."
+        if self._variable and self._url.startswith("http:") and not self._is_local():
+            yield "The token will cross the network unencrypted. Use an https address."
 
     def _may_need_token(self) -> bool:
         """Return whether the entry probably needs a token. Under OAuth the client gets its own."""
@@ -110,6 +126,10 @@ class RemoteServer:
         with suppress(ValueError):
             return ipaddress.ip_address(self._host).is_loopback
         return self._host == "localhost"
+
+
+def _with_path(url: str) -> str:
+    return url if url.count("/") > 2 else f"{url}/mcp"
 
 
 def _given_flags(target: InstallTarget, config: Config, typed: Flags) -> Flags:

@@ -1,5 +1,6 @@
 """Edits a client's config file, in TOML or in JSON with comments, and leaves the rest of the file as it is."""
 
+import difflib
 import json
 import re
 import tomllib
@@ -29,6 +30,7 @@ class EntryDraft(NamedTuple):
 
 class _Member(NamedTuple):
     name: str
+    key_start: int
     start: int  # of its value
     end: int
 
@@ -62,9 +64,18 @@ class ClientFile:
     def with_server(self, name: str, entry: Json) -> bytes:
         """Return the file's content with this entry added or replaced."""
         text = self._edit_toml(name, entry) if self._is_toml else with_value(self._text, [self._table, name], entry)
+        return self._checked(text, {**self.servers, name: entry})
+
+    def without_server(self, name: str) -> bytes:
+        """Return the file's content without this entry."""
+        text = self._edit_toml(name, None) if self._is_toml else _without_member(self._text, self._table, name)
+        return self._checked(text, {other: entry for other, entry in self.servers.items() if other != name})
+
+    def _checked(self, text: str, servers: Json) -> bytes:
+        """Encode an edited text, after making sure that it has these servers and that nothing else has changed."""
         if "\r\n" in self._text:
             text = text.replace("\r\n", "\n").replace("\n", "\r\n")
-        if self._load(text) != {**self._content, self._table: {**self.servers, name: entry}}:
+        if {self._table: {}, **self._load(text)} != {**self._content, self._table: servers}:
             raise ValueError("it is laid out in a way that cannot be edited safely")
         return text.encode(self._encoding)
 
@@ -100,13 +111,25 @@ class ClientFile:
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
 
-    def _edit_toml(self, name: str, entry: Json) -> str:
+    def _edit_toml(self, name: str, entry: Json | None) -> str:
         try:
             document = tomlkit.parse(self._text)
+            if entry is None:
+                del document[self._table][name]
+                return _with_comments_of(self._text, tomlkit.dumps(document))
             _update_table(document.setdefault(self._table, tomlkit.table(is_super_table=True)), {name: entry})
         except TOMLKitError as error:
             raise ValueError(f"it is laid out in a way that cannot be edited safely: {error}") from None
         return tomlkit.dumps(document)
+
+
+def _with_comments_of(old: str, new: str) -> str:
+    """Put back the comment lines that `new` lacks. tomlkit deletes those above the next table along with a table."""
+    before, after, lines = old.splitlines(True), new.splitlines(True), []
+    for change, start, end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
+        lines += after[new_start:new_end]
+        lines += (line for line in before[start:end] if change != "equal" and line.lstrip().startswith("#"))
+    return "".join(lines)
 
 
 def _update_table(table: Any, values: Json) -> None:
@@ -162,12 +185,27 @@ def with_value(text: str, path: list[str], value: Any) -> str:
     raise ValueError("the path is empty")
 
 
+def _without_member(text: str, table: str, name: str) -> str:
+    """Return the JSON text without `name` in the object `table`, and without the comma that went with it."""
+    strict, uncommented = _strict_json(text), _blank_out(_COMMENT, text)
+    opening = {each.name: each.start for each in _members(strict, strict.index("{"))}[table]
+    _, start, _, end = {each.name: each for each in _members(strict, opening)}[name]
+    before, after = text[:start], text[end:]
+    if found := re.match(r"\s*,", uncommented[end:]):
+        after = after[: found.end() - 1] + after[found.end() :]
+    elif (comma := len(uncommented[:start].rstrip()) - 1) != opening:
+        before = before[:comma] + before[comma + 1 :]
+    if re.match(r"[ \t]*\r?\n", after):  # it had its lines to itself
+        before = before.rstrip(" \t").removesuffix("\n").removesuffix("\r")
+    return before + after
+
+
 def _members(strict: str, opening: int) -> Iterator[_Member]:
     key = re.compile(rf"[\s,]*({_STRING})\s*:\s*")
     position = opening + 1
     while found := key.match(strict, position):
         _, position = _decoder.raw_decode(strict, found.end())
-        yield _Member(json.loads(found[1]), found.end(), position)
+        yield _Member(json.loads(found[1]), found.start(1), found.end(), position)
 
 
 def _strict_json(text: str) -> str:

@@ -11,6 +11,7 @@ from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
 
 _WSL = "wsl.exe"
+_CLINE_FILE = "settings/cline_mcp_settings.json"
 _WINDOWS_PATH = re.compile(r"^/mnt/[a-z]/|/AppData/")
 
 # What a config file may have beyond plain UTF-8 and strict JSON
@@ -37,10 +38,11 @@ class ClientApp(NamedTuple):
     joins_command: bool = False  # whether `command` is a list with the arguments, beside `environment`
     reference: str | None = None  # how a value can name one of the user's own variables
     forwards: bool = False  # whether it lists the variables to pass on instead, as `env_vars`
+    inherits: bool = False  # whether it has no such syntax, but passes on all of its environment
     expands: str | None = None  # a pattern for what it would replace in a value
     workspace: str | None = None  # how it names the project's folder, if it may start a server elsewhere
     timeout: ClientTimeout | None = None
-    gives_up_at: int | None = None  # its timeout in seconds, if that cannot be changed
+    gives_up_at: int | None = None  # the most seconds that it can be made to wait
     splits_names: bool = False  # whether it splits a server's name at a _
     on_windows: str | None = None  # its file, if it is a Windows program that does not look inside WSL
     package: str | None = None  # a glob for its Windows package, which has a private copy of %APPDATA%
@@ -131,6 +133,31 @@ CLIENTS = {
         expands=r"\{(?:env|file):",
         timeout=ClientTimeout("timeout", 1000, 60),
         accepts=(COMMENTS, TRAILING_COMMAS),
+    ),
+    "zed": ClientApp(
+        lambda: (Path.home() / ".config" if sys.platform == "darwin" else _xdg_config()) / "zed/settings.json",
+        ".zed/settings.json",
+        table="context_servers",
+        inherits=True,
+        timeout=ClientTimeout("timeout", 1, 60),
+        gives_up_at=600,
+        on_windows=r"%APPDATA%\Zed\settings.json",
+        accepts=(COMMENTS, TRAILING_COMMAS),
+    ),
+    "windsurf": ClientApp(
+        lambda: Path.home() / ".codeium/windsurf/mcp_config.json",
+        url_key="serverUrl",
+        reference="${env:%s}",
+        expands=r"\$\{",
+        on_windows=r"%USERPROFILE%\.codeium\windsurf\mcp_config.json",
+    ),
+    "cline": ClientApp(
+        lambda: _folder("CLINE_DATA_DIR", _folder("CLINE_DIR", Path.home() / ".cline") / "data") / _CLINE_FILE,
+        local_type="stdio",
+        remote_type="streamableHttp",
+        expands=r"\$\{env:",  # no use as a reference: its CLI does not expand it, and an unset one stays as this text
+        timeout=ClientTimeout("timeout", 1, 60),
+        gives_up_at=3600,
     ),
 }
 

@@ -15,7 +15,7 @@ from mcpsh.base.errors import McpshError, ParseError
 from mcpsh.base.jsontext import Json, present
 from mcpsh.config import kinds, resolving
 from mcpsh.config.resolving import Config, read_env_file
-from mcpsh.config.settings import Limits, variable
+from mcpsh.config.settings import OPTIONS, Limits, flag, variable
 from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import Env, sounds_secret
 from mcpsh.script.syntax import SyntaxTree
@@ -23,6 +23,7 @@ from mcpsh.script.syntax import SyntaxTree
 Flags = dict[str, list[str]]  # the words of each flag, with all its repetitions
 
 _PATH_FLAGS = ("--cwd", "--bash", "--env-file")
+_SWITCHES = {flag(name) for name, option in OPTIONS.items() if option.kind is kinds.SWITCH}
 
 _SYSTEM_PATH = ["/usr/local/bin", "/usr/bin", "/bin", "/usr/sbin", "/sbin"]
 _INTERPRETER = re.compile(rb"#!\s*\S*/env\s+(?:(?:-\S+|\w+=\S*)\s+)*([^\s\0]+)")
@@ -36,7 +37,7 @@ _PROTECTED_ON_MACOS = ("Documents", "Desktop", "Downloads", "Library/Mobile Docu
 class ExistingEntry:
     """An entry that is already in the config, perhaps edited by hand. Raises ValueError if no client would take it."""
 
-    def __init__(self, written: object, paths: list[Path], target: InstallTarget) -> None:
+    def __init__(self, written: object, target: InstallTarget) -> None:
         if not isinstance(written, dict):
             raise ValueError("the server's entry is not an object")
         content = target.from_client_form(written)
@@ -46,9 +47,12 @@ class ExistingEntry:
         self.content = content
         self.env: dict[str, str] = content.get("env", {})
         words = [str(word) for word in (content.get("command"), *content.get("args", ()))]
-        others = [word for word in words if Path(os.path.realpath(target.path_of(word))) not in paths]
-        self.starts_script = others != words
-        flags = _parse_flags(others[others.index("serve") + 1 :]) if "serve" in others else {}
+        serve = next((n for n, word in enumerate(words) if word == "serve" and Path(words[n - 1]).name == "mcpsh"), 0)
+        self.runs_mcpsh = bool(serve)
+        operands, flags = _parse_arguments(words[serve + 1 :]) if serve else (words, {})
+        folder = str(content.get("cwd") or "")
+        # Its scripts. If it does not run mcpsh, each of its words may be one, as in `bash server.sh`.
+        self.paths = {Path(os.path.realpath(target.path_of(os.path.join(folder, word)))) for word in operands}
         # A path that is gone would only keep the server from starting.
         self.flags = {
             flag: its_words
@@ -98,7 +102,7 @@ class ServerEntry:
         content = {**present(type=self._client.local_type), **existing.content, "command": command, "args": args}
         self._values = self._environment(existing) | self._fresh_values(stored)
         forwarded = [name for name, env in self._settings.items() if self._is_forwarded(env)]
-        if forwarded:
+        if forwarded and self._client.forwards:
             content["env_vars"] = list(dict.fromkeys([*content.get("env_vars", ()), *forwarded]))
         content["env"] = self._values = {name: value for name, value in self._values.items() if name not in forwarded}
         self.content: Json = target.to_client_form(
@@ -110,7 +114,9 @@ class ServerEntry:
         return bool(self._target.project) or env.may_be_secret
 
     def _is_forwarded(self, env: Env) -> bool:
-        return self._client.forwards and self._is_per_user(env) and not self._values[env.name]
+        """Return whether the client passes on the user's own value, which an empty one in the entry would hide."""
+        passes_on = self._client.forwards or self._client.inherits
+        return passes_on and self._is_per_user(env) and not self._values[env.name]
 
     def _fresh_values(self, stored: Mapping[str, str]) -> dict[str, str]:
         tagged = {env.name for env in self._declared if env.secret}
@@ -183,7 +189,7 @@ def timeout_setting(client: ClientApp, seconds: float, existing: Json) -> Json:
     if not client.timeout:
         return {}
     key, per_second, default = client.timeout
-    wanted = min(max(math.ceil(seconds) + _TIMEOUT_MARGIN, default), _MAX_TIMEOUT) * per_second
+    wanted = min(max(math.ceil(seconds) + _TIMEOUT_MARGIN, default), client.gives_up_at or _MAX_TIMEOUT) * per_second
     return {key: max(existing[key], wanted) if isinstance(existing.get(key), int | float) else wanted}
 
 
@@ -220,17 +226,20 @@ def _needed_folders(scripts: list[LoadedScript]) -> set[str]:
     return folders
 
 
-def _parse_flags(words: list[str]) -> Flags:
+def _parse_arguments(words: list[str]) -> tuple[list[str], Flags]:
+    """Split the arguments of `mcpsh serve` into its scripts and its flags."""
+    operands: list[str] = []
     flags: Flags = {}
-    its_words: list[str] = []
-    for word in words:
-        if word.startswith("--"):
-            flag, sign, value = word.partition("=")
-            its_words = flags.setdefault(flag, [])
-            its_words += [flag, value] if sign else [flag]
+    rest = iter(words)
+    for word in rest:
+        name, sign, value = word.partition("=")
+        if not word.startswith("--"):
+            operands.append(word)
         else:
-            its_words.append(word)
-    return flags
+            flags.setdefault(name, []).extend(
+                [name] if name in _SWITCHES else [name, value if sign else next(rest, "")]
+            )
+    return operands, flags
 
 
 def _path_of_flag(flags: Flags, flag: str) -> Path | None:
