@@ -1,4 +1,4 @@
-"""Turns a bearer token into a named caller, using a callers file or an OAuth issuer."""
+"""Turns a bearer token into a named caller, using a callers file, an OAuth issuer or both."""
 
 from typing import Protocol
 
@@ -19,6 +19,18 @@ class Authority(Protocol):
     async def grant_of(self, token: str) -> Grant:
         """Return the caller and scopes of a token, or raise BadToken or IssuerUnreachable."""
 
-    def is_revoked(self, grant: Grant) -> bool: ...
+    def is_revoked(self, grant: Grant) -> bool:
+        """Return whether a token has lost its place, or one of its scopes, since it was granted."""
+
+    def is_removed(self, name: str) -> bool:
+        """Return whether the caller of this name is known to have been taken out of the callers file."""
+
+    def may_grant(self, scope: str) -> bool:
+        """Return whether any caller could have this scope."""
+
     async def refresh(self) -> None:
         """Reload the callers or keys, if a reload is due."""
+
+
+def looks_like_jwt(token: str) -> bool:
+    return token.count(".") == 2

@@ -1,11 +1,14 @@
 """Validates OAuth access tokens that are JWTs (MCP 2026-07-28 basic/authorization, "Token Handling"; RFC 9068)."""
 
 import http.client
+import json
 import logging
 import math
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -13,9 +16,11 @@ import anyio
 import jwt
 from anyio import to_thread
 
-from mcpsh.auth import BadToken, IssuerUnreachable
+from mcpsh.auth import BadToken, IssuerUnreachable, looks_like_jwt
+from mcpsh.auth.callers import Callers
+from mcpsh.auth.rules import values_of
 from mcpsh.base import __version__, jsontext, text
-from mcpsh.base.errors import ParseError
+from mcpsh.base.errors import McpshError, ParseError
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
 from mcpsh.calls.caller import Grant
@@ -39,9 +44,8 @@ _MAX_CACHED = 1000
 _TOKEN_ERRORS: dict[type[Exception], str] = {
     jwt.ExpiredSignatureError: "has expired",
     jwt.ImmatureSignatureError: "is not valid yet",
-    jwt.InvalidAudienceError: "is for another audience",
     jwt.InvalidIssuerError: "is from another issuer",
-    jwt.MissingRequiredClaimError: "lacks one of the claims iss, aud, exp and sub",
+    jwt.MissingRequiredClaimError: "lacks one of the claims iss, exp and sub",
 }
 
 
@@ -54,16 +58,40 @@ class Key(NamedTuple):
 
 
 class AccessTokens:
-    """The Authority for an OAuth issuer."""
+    """The Authority for an OAuth issuer. If there is a callers file too, it decides which tokens get in."""
 
     def __init__(self, settings: Settings, log: Log) -> None:
         assert settings.oauth_issuer and settings.resource
-        resource = settings.resource.rstrip("/")
-        self._audiences = [settings.oauth_audience] if settings.oauth_audience else [resource, f"{resource}/"]
-        self._issuer = Issuer(settings.oauth_issuer, log)
+        self._settings = settings
+        self._resources = [settings.resource.rstrip("/") + end for end in ("", "/")]
+        self._callers = Callers(settings.callers, log, settings.oauth_issuer) if settings.callers else None
+        self._issuer = Issuer(settings.oauth_issuer, settings.oauth_jwks, log)
         self._cache: dict[str, tuple[Key, Grant]] = {}  # checking a signature costs a tenth of a call
 
     async def grant_of(self, token: str) -> Grant:
+        if self._callers and not looks_like_jwt(token):
+            return await self._callers.grant_of(token)
+        try:
+            grant = await self._verified(token)
+            return await self._callers.admit(grant) if self._callers else grant
+        except BadToken as error:
+            raise BadToken(f"{error}{_summary(token)}") from None
+
+    def is_revoked(self, grant: Grant) -> bool:
+        return bool(self._callers and self._callers.is_revoked(grant))
+
+    def is_removed(self, name: str) -> bool:
+        return bool(self._callers and self._callers.is_removed(name))
+
+    def may_grant(self, scope: str) -> bool:
+        return not self._callers or self._callers.may_grant(scope)
+
+    async def refresh(self) -> None:
+        await self._issuer.refresh()
+        if self._callers:
+            await self._callers.refresh()
+
+    async def _verified(self, token: str) -> Grant:
         cached = self._cache.get(token)
         if not cached or cached[0] not in self._issuer.keys:
             cached = await self._check(token)
@@ -74,16 +102,9 @@ class AccessTokens:
             raise BadToken(_TOKEN_ERRORS[jwt.ExpiredSignatureError])
         return cached[1]
 
-    def is_revoked(self, grant: Grant) -> bool:
-        """Return False: a JWT cannot be revoked, and only expires."""
-        return False
-
-    async def refresh(self) -> None:
-        await self._issuer.refresh()
-
     async def _check(self, token: str) -> tuple[Key, Grant]:
         # Check the claims first. That needs no key, so a bad token gets its 401 even while the issuer is down.
-        self._claims(token, None)
+        self._check_audience(self._claims(token, None) or {})
         try:
             header = jwt.get_unverified_header(token)
         except jwt.PyJWTError:  # older versions check `kid` only here
@@ -92,20 +113,20 @@ class AccessTokens:
             raise BadToken("is not signed with a public-key algorithm")
         for key in await self._issuer.keys_for(header.get("kid"), algorithm):
             if claims := self._claims(token, key):
-                return key, _grant(claims)
+                return key, self._grant(claims)
         raise BadToken("is not signed by the issuer")
 
     def _claims(self, token: str, key: Key | None) -> Json | None:
         """Return the validated claims, or None if `key` did not sign them. With no key, skip the signature."""
-        options: Any = {f"verify_{claim}": True for claim in ("exp", "nbf", "aud", "iss", "sub")}
-        options |= {"verify_signature": bool(key), "verify_iat": False, "require": ["iss", "aud", "exp", "sub"]}
+        options: Any = {f"verify_{claim}": True for claim in ("exp", "nbf", "iss", "sub")}
+        options |= {"verify_signature": bool(key), "require": ["iss", "exp", "sub"]}
+        options |= {"verify_iat": False, "verify_aud": False}
         try:
             return jwt.decode(
                 token,
                 key.public if key else "",
                 key.algorithms if key else None,
                 options,
-                audience=self._audiences,
                 issuer=self._issuer.url,
                 leeway=_SKEW_SECONDS,
             )
@@ -114,30 +135,71 @@ class AccessTokens:
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
             raise BadToken(_TOKEN_ERRORS.get(type(error), "is not a well-formed JWT")) from None
 
+    def _check_audience(self, claims: Json) -> None:
+        ours, given = self._settings.oauth_audience, claims.get("aud")
+        accepted: list[str | None] = [ours] if ours else [*self._resources]
+        if ours and claims.get("client_id") == ours:  # Cognito sets aud only if the client has named a resource
+            accepted += [None, *self._resources]
+        if not any(each in accepted for each in (given if isinstance(given, list) else [given])):
+            raise BadToken(f"is for another audience than {accepted[0]}")
 
-def _grant(claims: Json) -> Grant:
-    if "cnf" in claims:
-        raise BadToken("is bound to a key of its client, which this server cannot check")
+    def _grant(self, claims: Json) -> Grant:
+        settings = self._settings
+        if "cnf" in claims:
+            raise BadToken("is bound to a key of its client, which this server cannot check")
+        if claims.get("token_use") == "id" and not settings.oauth_header:  # Cognito's, whose aud is the client's id
+            raise BadToken("is an ID token, and not an access token")
+        if not _is_name(claims["sub"]):
+            raise BadToken("has a subject that cannot name a caller")
+        # RFC 9068 has one string in `scope`. Entra ID has one in `scp`, and Okta a list.
+        given = {name: _words(claims[name]) for name in ("scope", "scp") if isinstance(claims.get(name), str | list)}
+        if not (given or self._callers):  # GitHub, for one, signs such a token for anyone and any audience
+            raise BadToken("has no scope, so only a rule in a --callers file could admit it")
+        words = filter(kinds.is_scope, (word for each in given.values() for word in each))
+        scopes = frozenset(filter(None, (word.removeprefix(settings.oauth_scope_prefix or "") for word in words)))
+        if claims.get("email_verified") in (False, "false"):  # the user may have typed anyone's address
+            claims.pop("email", None)
+        names = values_of(claims, settings.oauth_name_claim) if settings.oauth_name_claim else ()
+        return Grant(
+            claims["sub"],
+            scopes,
+            expires=int(claims["exp"]),
+            steps_up=settings.steps_up,
+            display_name=next(filter(_is_name, names), ""),
+            claims=json.dumps(claims | given),
+        )
+
+
+def _is_name(name: str) -> bool:
     try:
-        name = kinds.check_caller(claims["sub"])
+        return bool(kinds.check_caller(name))
     except ParseError:
-        raise BadToken("has a subject that cannot name a caller") from None
-    # RFC 9068 has one string in `scope`. Entra ID has one in `scp`, and Okta a list.
-    given = [claims.get("scope"), claims.get("scp")]
-    words = (word for each in given if isinstance(each, str | list) for word in _words(each))
-    return Grant(name, frozenset(filter(kinds.is_scope, words)), expires=int(claims["exp"]), steps_up=True)
+        return False
 
 
 def _words(claim: str | list[Any]) -> list[Any]:
     return claim.split(" ") if isinstance(claim, str) else claim
 
 
+def _summary(token: str) -> str:
+    """Return what a refused token says of itself, from which an operator can correct a flag or a rule."""
+    with suppress(jwt.PyJWTError, ValueError, TypeError, RecursionError):
+        claims = jwt.decode(token, options={"verify_signature": False})
+        said = (f"{name} {text.shorten(json.dumps(claims.get(name)), 200)}" for name in ("iss", "aud", "sub"))
+        return f" (it has {', '.join(said)})"
+    return ""
+
+
 class Issuer:
     """A cache of an issuer's signing keys, which it fetches in a thread."""
 
-    def __init__(self, url: str, log: Log) -> None:
+    def __init__(self, url: str, jwks: Path | str | None, log: Log) -> None:
         self.url = url
-        self.keys: list[Key] = []
+        self._jwks = jwks
+        try:
+            self.keys = _fetch_keys(url, jwks) if isinstance(jwks, Path) else []
+        except ValueError as error:
+            raise McpshError(str(error), 'Give --oauth-jwks a JSON Web Key Set: {"keys": […]}.') from None
         self._log = log
         self._fetching = anyio.Lock()
         self._threads = anyio.CapacityLimiter(2)
@@ -169,9 +231,9 @@ class Issuer:
             try:
                 with anyio.fail_after(_FETCH_SECONDS):
                     self.keys = await to_thread.run_sync(
-                        _fetch_keys, self.url, abandon_on_cancel=True, limiter=self._threads
+                        _fetch_keys, self.url, self._jwks, abandon_on_cancel=True, limiter=self._threads
                     )
-            except (OSError, ValueError, http.client.HTTPException, ParseError) as error:
+            except (OSError, ValueError, http.client.HTTPException, ParseError, McpshError) as error:
                 failure = str(error) or "it did not answer in time"
             if failure and failure != self._error:
                 self._log.write(logging.ERROR, "cannot get the issuer's keys", known=len(self.keys), detail=failure)
@@ -180,14 +242,17 @@ class Issuer:
             self._began, self._ended, self._error = began, time.monotonic(), failure
 
 
-def _fetch_keys(issuer: str) -> list[Key]:
-    metadata = _fetch_metadata(issuer)
-    if metadata.get("issuer") != issuer:  # RFC 8414, 3.3
-        raise ValueError(f"it calls itself {text.quoted(metadata.get('issuer'))}; give exactly that to --oauth-issuer")
-    listed = _fetch_json(str(metadata.get("jwks_uri"))).get("keys")
+def _fetch_keys(issuer: str, jwks: Path | str | None) -> list[Key]:
+    if not jwks:
+        metadata = _fetch_metadata(issuer)
+        if (name := metadata.get("issuer")) != issuer:  # RFC 8414, 3.3
+            raise ValueError(f"it calls itself {text.quoted(name)}; give exactly that to --oauth-issuer")
+        jwks = str(metadata.get("jwks_uri"))
+    document = text.read_json(jwks, "the file of --oauth-jwks") if isinstance(jwks, Path) else _fetch_json(jwks)
+    listed = document.get("keys") if isinstance(document, dict) else None
     keys = list(filter(None, map(_parse_key, listed))) if isinstance(listed, list) else []
     if not keys:
-        raise ValueError("its jwks_uri lists no public key for signatures")
+        raise ValueError(f"{jwks} lists no public key for signatures")
     return keys
 
 
@@ -207,7 +272,8 @@ def _fetch_metadata(issuer: str) -> Json:
 
 
 def _fetch_json(url: str) -> Json:
-    headers = {"Accept": "application/json", "User-Agent": f"mcpsh/{__version__}"}
+    # Kubernetes answers 406 unless the key set's own type is among these.
+    headers = {"Accept": "application/json, application/jwk-set+json", "User-Agent": f"mcpsh/{__version__}"}
     try:
         with urllib.request.urlopen(
             urllib.request.Request(kinds.parse_secure_url(url), headers=headers), timeout=_FETCH_SECONDS

@@ -152,7 +152,7 @@ def run_request(ctx: CallContext, tool: Tool, args: Arguments) -> RunRequest:
     if spec.wrapper:
         variables |= {"__mcpsh_wrapped": spec.function, "__mcpsh_wrapped_argument": args.as_json}
     scopes = " ".join(sorted(caller.grant.scopes)) if caller.grant else tool.owner_scopes
-    exports = {**tool.exports, "MCP_CALLER": caller.name, "MCP_CALLER_SCOPES": scopes}
+    exports = {**tool.exports, "MCP_CALLER": caller.display_name, "MCP_CALLER_SCOPES": scopes}
     for key, value in ctx.trace_context.items():
         if key.upper() not in variables:
             exports[key.upper()] = value

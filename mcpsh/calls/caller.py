@@ -31,6 +31,9 @@ class Grant(NamedTuple):
     digest: str = ""  # of the token
     expires: float | None = None
     steps_up: bool = False  # whether its client can get more scopes, and so is shown the tools that need them
+    display_name: str = ""  # from --oauth-name-claim. It can change and need not be unique, so nothing belongs to it
+    claims: str = ""  # of an OAuth token, as JSON
+    from_rules: frozenset[str] = frozenset()  # the scopes that the callers file gave for those claims
 
 
 class Caller(NamedTuple):
@@ -47,6 +50,11 @@ class Caller(NamedTuple):
     def name(self) -> str:
         """The name to which sessions, `requestState`, jobs and paged output belong."""
         return self.grant.name if self.grant else OWNER
+
+    @property
+    def display_name(self) -> str:
+        """The name that people read, and that a tool gets as $MCP_CALLER."""
+        return (self.grant and self.grant.display_name) or self.name
 
     @property
     def steps_up(self) -> bool:
@@ -97,7 +105,7 @@ class CallRecord(NamedTuple):
     def write_to(self, log: Log) -> None:
         fields: Json = {self.kind: text.shorten(self.name, 200), "outcome": self.outcome, "ms": self.ms, "id": self.id}
         if self.caller.grant:
-            fields["caller"] = self.caller.name
+            fields |= {"caller": self.caller.name, "caller_name": self.caller.grant.display_name or None}
         if self.is_failure or self.job or self.detail:
             fields["status"] = self.status if self.is_failure else None
             fields["detail"] = f"as the job {self.job}" if self.job else self.detail

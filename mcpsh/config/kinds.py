@@ -43,9 +43,8 @@ class Kind(NamedTuple):
         if isinstance(value, bool) and self is not SWITCH:
             raise ParseError("it takes a value, not true or false", f"Give it a {self.metavar}, or leave it out.")
         words = as_words(value)
-        if folder and (
-            self in (FILE, FOLDER) or (self is PROGRAM and "/" in words) or (self is STORE and "://" not in words)
-        ):
+        is_path = self in (FILE, FOLDER) or (self in (STORE, FILE_OR_URL) and "://" not in words)
+        if folder and (is_path or (self is PROGRAM and "/" in words)):
             words = str(folder / os.path.expanduser(words))
         return self.parse(_with_absolute_paths(words, folder) if folder and self is POLICY else words)
 
@@ -174,6 +173,22 @@ def _parse_store(words: str) -> Path | str:
     return Path(os.path.expanduser(words))
 
 
+def _parse_file_or_url(words: str) -> Path | str:
+    return parse_secure_url(words) if "://" in words else _parse_file(words)
+
+
+def _parse_header_name(words: str) -> str:
+    if not re.fullmatch(r"[\w-]+", words, re.ASCII):
+        raise ParseError(f"{text.quoted(words)} is not the name of a header", "Write it like Cf-Access-Jwt-Assertion.")
+    return words
+
+
+def _parse_scope_prefix(words: str) -> str:
+    if not is_scope(words):
+        raise ParseError(f"{text.quoted(words)} cannot be the start of a scope", "Write it like api://app/.")
+    return words
+
+
 def _parse_list(words: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in words.split(",") if item.strip())
 
@@ -218,4 +233,9 @@ STORE = Kind("FOLDER|URL", _parse_store)
 PROGRAM = Kind("PATH", str)
 POLICY = Kind("POLICY", str)
 URL = Kind("URL", parse_secure_url)
+FILE_OR_URL = Kind("FILE|URL", _parse_file_or_url)
+HEADER = Kind("NAME", _parse_header_name)
+CLAIM = Kind("CLAIM", str)
+SCOPES = Kind("SCOPE", parse_scopes, repeats=True)
+SCOPE_PREFIX = Kind("TEXT", _parse_scope_prefix)
 WORD = Kind("TEXT", str)

@@ -191,9 +191,13 @@ def _read_secrets(settings: Settings, variables: Mapping[str, str]) -> dict[str,
 def _check_auth(settings: Settings, has_token: bool, spell: Callable[[str], str]) -> None:
     """Refuse auth settings that conflict or are incomplete."""
     ways = [spell(name) for name in ("callers", "oauth_issuer") if getattr(settings, name)]
-    if len(ways := ways + [f"the shared token of {variable('token')} or {spell('token_file')}"] * has_token) > 1:
+    if len(ways) > 1:
         raise McpshError(f"{ways[0]} and {ways[1]} would each decide who may call", "Keep one.")
-    for given, needed in (("oauth_issuer", "resource"), ("resource", "oauth_issuer"), ("oauth_audience", "resource")):
+    if ways and has_token:
+        shared = f"the shared token of {variable('token')} or {spell('token_file')}"
+        raise McpshError(f"{ways[0]} and {shared} would each decide who may call", "Keep one.")
+    for given in ("resource", *(name for name in OPTIONS if name.startswith("oauth_"))):
+        needed = "resource" if given == "oauth_issuer" else "oauth_issuer"
         if getattr(settings, given) and not getattr(settings, needed):
             fix = f"Give {spell('oauth_issuer')} the issuer's address, and {spell('resource')} that of this server."
             raise McpshError(f"{spell(given)} needs {spell(needed)}", fix)

@@ -78,13 +78,23 @@ class Settings(NamedTuple):
     token_file: Annotated[Path | None, _serving(Topic.HTTP,
         kinds.FILE, "A file with the bearer token that HTTP clients must send. Or set MCPSH_TOKEN.")] = None
     callers: Annotated[Path | None, _serving(Topic.CALLERS,
-        kinds.FILE, "A file of named callers and their scopes, as `mcpsh token` writes it.")] = None
+        kinds.FILE, "A file of callers and their scopes: named tokens, and rules on OAuth claims.")] = None
     oauth_issuer: Annotated[str | None, _serving(Topic.CALLERS,
         kinds.URL, "Accept the access tokens of this OAuth authorization server.")] = None
     resource: Annotated[str | None, _serving(Topic.CALLERS,
         kinds.URL, "For OAuth: the address that clients use for this server.")] = None
     oauth_audience: Annotated[str | None, _serving(Topic.CALLERS,
         kinds.WORD, "The tokens' aud, where that is not the --resource.")] = None
+    oauth_scope: Annotated[tuple[str, ...], _serving(Topic.CALLERS,
+        kinds.SCOPES, "A scope that clients should always ask the issuer for.")] = ()
+    oauth_scope_prefix: Annotated[str | None, _serving(Topic.CALLERS,
+        kinds.SCOPE_PREFIX, "What the issuer puts before each scope's name, such as api://app/.")] = None
+    oauth_name_claim: Annotated[str | None, _serving(Topic.CALLERS,
+        kinds.CLAIM, "The claim that gives a readable $MCP_CALLER, such as email.")] = None
+    oauth_jwks: Annotated[Path | str | None, _serving(Topic.CALLERS,
+        kinds.FILE_OR_URL, "The issuer's public keys, if they cannot be discovered.")] = None
+    oauth_header: Annotated[str | None, _serving(Topic.CALLERS,
+        kinds.HEADER, "The header in which a proxy passes the token.")] = None
     no_auth: Annotated[bool, _serving(Topic.HTTP,
         kinds.SWITCH, "Admit everyone with no token: other users, proxies and other machines.")] = False
     allow_host: Annotated[tuple[str, ...], _serving(Topic.HTTP,
@@ -159,6 +169,11 @@ class Settings(NamedTuple):
     @property
     def has_named_callers(self) -> bool:
         return bool(self.callers or self.oauth_issuer)
+
+    @property
+    def steps_up(self) -> bool:
+        """Whether clients get their scopes from the issuer alone, and so can ask it for more."""
+        return not (self.callers or self.oauth_header)
 
     @property
     def limits(self) -> StatedLimits:

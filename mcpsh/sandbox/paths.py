@@ -184,6 +184,8 @@ def protected_files(config: Config, programs: Iterable[Path]) -> Iterator[Protec
         if option.kind is kinds.FILE and (file := getattr(settings, name)):
             is_secret = _holds_our_secrets(file) if name == "env_file" else name != "log_file"
             yield ProtectedPath(file, f"the file of {flag(name)}", is_secret)
+    if isinstance(settings.oauth_jwks, Path):
+        yield ProtectedPath(settings.oauth_jwks, "the file of --oauth-jwks")
     for store in (config.default_store, settings.store):
         if isinstance(store, Path):
             yield ProtectedPath(store, "the store of jobs", is_secret=True)

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from mcpsh.auth import Authority, BadToken, IssuerUnreachable, peers
+from mcpsh.auth import Authority, BadToken, IssuerUnreachable, looks_like_jwt, peers
 from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import MAX_MESSAGE_BYTES, Json
 from mcpsh.calls.caller import Caller, Grant, Origin
@@ -26,6 +26,7 @@ from mcpsh.wire.jsonrpc import HEADER_MISMATCH, INVALID_REQUEST, Reply, RpcError
 from mcpsh.wire.protocol import STATELESS, VERSION_KEY
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
+_OPENID_SCOPES = ("openid", "profile", "email", "address", "phone", "offline_access")  # these never have a prefix
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _PROXY_HEADER = re.compile(rb"forwarded|(real|client|connecting)-ip|^via$")
 _MAX_TOKEN_LENGTH = 16_384
@@ -53,7 +54,7 @@ class Challenges:
         return jsontext.present(
             resource=self._resource,
             authorization_servers=[self._server.settings.oauth_issuer],
-            scopes_supported=self._least_scopes() or None,
+            scopes_supported=self._to_ask_for(self._least_scopes()) or None,
             bearer_methods_supported=["header"],
             resource_name=self._server.registry.title or self._server.registry.name,
         )
@@ -61,13 +62,22 @@ class Challenges:
     def for_a_token(self, had_one: bool) -> dict[str, str]:
         if not self._resource:
             return self._header()
-        return self._header(error="invalid_token" if had_one else None, scope=" ".join(self._least_scopes()))
+        scope = " ".join(self._to_ask_for(self._least_scopes()))
+        return self._header(error="invalid_token" if had_one else None, scope=scope)
 
     def for_more_scopes(self, reply: Reply) -> dict[str, str] | None:
         """Return the challenge for a reply that asks for more scopes. It names them all, so one step-up is enough."""
         data = reply.get("error", {}).get("data") if self._resource and isinstance(reply, dict) else None
         needed = data and data.get(SCOPES_KEY)
-        return self._header(error="insufficient_scope", scope=" ".join(needed)) if needed else None
+        return self._header(error="insufficient_scope", scope=" ".join(self._to_ask_for(needed))) if needed else None
+
+    def _to_ask_for(self, needed: list[str]) -> list[str]:
+        """Return the scopes that a client should ask the issuer for, as the issuer spells them."""
+        settings = self._server.settings
+        prefix = settings.oauth_scope_prefix or ""
+        # An issuer refuses a scope that it does not know, such as one that only the callers file gives.
+        scopes = [*settings.oauth_scope, *(needed if settings.steps_up else ())]
+        return list(dict.fromkeys(s if s in _OPENID_SCOPES else prefix + s.removeprefix(prefix) for s in scopes))
 
     def _least_scopes(self) -> list[str]:
         """Return the scopes without which nothing can be used. We list no others, as a client asks for them all."""
@@ -132,6 +142,7 @@ class Access:
         self._owner = server.owner
         self._token = server.token
         self._authority = server.authority
+        self._header = settings.oauth_header
         self.challenges = Challenges(server)
         self._goes_by_user = goes_by_user(settings, bool(server.token))
         own = [settings.http[0].lower() if settings.http else None, _host_name(settings.resource or "")]
@@ -145,8 +156,7 @@ class Access:
         if self._goes_by_user and (fault := _why_not_our_user(request)):
             message = f"With no token, only the server's own user may call, and this request {fault}."
             raise Refusal(403, f"{message} The operator can set MCPSH_TOKEN, or admit everyone with --no-auth.")
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        token = token.strip() if scheme.lower() == "bearer" else ""
+        token = self._token_of(request.headers)
         if self._token and not hmac.compare_digest(token.encode("latin-1"), os.fsencode(self._token)):
             raise self._no_entry("is missing or wrong", had_one=bool(token))
         grant = await self._grant_of(self._authority, token) if self._authority else None
@@ -159,6 +169,14 @@ class Access:
         """Raise Refusal if the caller has been revoked since their token was checked. A body may take a minute."""
         if self.is_revoked(caller):
             raise self._no_entry("has been withdrawn")
+
+    def _token_of(self, headers: Headers) -> str:
+        """Return the bearer token. With --oauth-header a JWT counts only there, and a named token comes as usual."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        if self._header and (self._header in headers or looks_like_jwt(token)):
+            return re.sub("(?i)^bearer +", "", headers.get(self._header, ""))
+        return token
 
     async def _grant_of(self, authority: Authority, token: str) -> Grant:
         if not token:
@@ -174,7 +192,8 @@ class Access:
             raise Refusal(503, message, {"Retry-After": "5"}) from None
 
     def _no_entry(self, fault: str, had_one: bool = True) -> Refusal:
-        message = f"The token {fault}. Send it as `Authorization: Bearer TOKEN`."
+        how = f"{self._header}: TOKEN" if self._header else "Authorization: Bearer TOKEN"
+        message = f"The token {fault}. Send it as `{how}`."
         return Refusal(401, message, self.challenges.for_a_token(had_one))
 
     def _check_host_and_origin(self, request: Request) -> None:

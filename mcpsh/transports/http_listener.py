@@ -160,7 +160,7 @@ async def serve(server: McpServer, listener: socket.socket, stop: asyncio.Event,
 
 
 def _auth_name(server: McpServer) -> str:
-    ways = {"token": server.token, "callers": server.settings.callers, "oauth": server.settings.oauth_issuer}
+    ways = {"token": server.token, "oauth": server.settings.oauth_issuer, "callers": server.settings.callers}
     return next((name for name, setting in ways.items() if setting), "none" if server.settings.no_auth else "user")
 
 

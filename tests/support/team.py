@@ -118,7 +118,7 @@ class Issuer:
         return "--oauth-issuer", self.url, "--resource", RESOURCE
 
     def token(self, key="ES256", headers=None, **claims):
-        claims = {"iss": self.url, "aud": RESOURCE, "sub": "ada", "exp": time.time() + 3600} | claims
+        claims = {"iss": self.url, "aud": RESOURCE, "sub": "ada", "exp": time.time() + 3600, "scope": ""} | claims
         payload = json.dumps({name: value for name, value in claims.items() if value is not None}).encode()
         return jwt.PyJWS().encode(payload, self.keys[key], key[:5], {"kid": key} if headers is None else headers)
 

@@ -52,7 +52,10 @@ WRONG = {
     "infinite": (lambda issuer: issuer.token(exp=float("inf")), "well-formed"),
     "other issuer": (lambda issuer: issuer.token(iss=issuer.url[:-1]), "another issuer"),
     "other audience": (lambda issuer: issuer.token(aud=RESOURCE + "2"), "another audience"),
-    "no audience": (lambda issuer: issuer.token(aud=None), "lacks one of the claims"),
+    "no audience": (lambda issuer: issuer.token(aud=None), "another audience"),
+    "no scope": (lambda issuer: issuer.token(scope=None), "has no scope"),
+    "odd scope": (lambda issuer: issuer.token(scope={"a": 1}), "has no scope"),
+    "ID token": (lambda issuer: issuer.token(token_use="id"), "is an ID token"),
     "nobody": (lambda issuer: issuer.token(sub=None), "lacks one of the claims"),
     "the owner": (lambda issuer: issuer.token(sub="owner"), "cannot name a caller"),
     "two lines": (lambda issuer: issuer.token(sub="a\nb"), "cannot name a caller"),
@@ -95,7 +98,7 @@ def test_a_wrong_token_is_refused_and_recorded_without_itself(server, issuer, na
         ({"key": "RS256", "scp": "b a"}, "a b"),
         ({"key": "PS256", "scp": ["b", "a", 1, "c\0", "d e"]}, "a b"),
         ({"key": "EdDSA", "aud": ["other", RESOURCE + "/"], "headers": {}}, ""),
-        ({"iat": time.time() + 3600, "nbf": time.time() + 20, "scope": {"a": 1}}, ""),
+        ({"iat": time.time() + 3600, "nbf": time.time() + 20, "odd": float("nan")}, ""),
     ],
     ids=range(5),
 )
@@ -118,7 +121,7 @@ def test_the_metadata_needs_no_token_and_the_challenge_leads_to_it(server, issue
 
 def test_a_session_has_the_scopes_of_each_requests_token(server, issuer):
     ada = server.caller(token=issuer.token(), revision="2025-11-25")
-    for scope, status in ((None, 403), ("db:read", 200), (None, 403)):
+    for scope, status in (("", 403), ("db:read", 200), ("", 403)):
         ada.token = issuer.token(scope=scope)
         assert ada.status("tools/call", name="rows") == status
 

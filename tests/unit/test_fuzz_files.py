@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from mcpsh.auth import callers
 from mcpsh.authoring.install.client_file import ClientFile
 from mcpsh.base.errors import McpshError
+from mcpsh.calls.caller import Grant
 from mcpsh.config import kinds, resolving
 from mcpsh.config.settings import OPTIONS
 from tests.support.strategies import VALUES, soup
@@ -65,8 +66,10 @@ def test_any_server_file(folder, content):
 CALLER = st.builds(
     "[{}]\n{}{}".format,
     st.sampled_from(["ada", "bob", "a.b", "owner", "[ada]"]) | WORDS.map(json.dumps),
-    st.sampled_from([f'token_sha256 = "{DIGEST}"\n', f'token_sha256 = "{DIGEST[::-1].upper()}"\n', ""]),
-    lines_of("scopes", "token_sha256", "token"),
+    st.sampled_from(
+        [f'token_sha256 = "{DIGEST}"\n', f'token_sha256 = "{DIGEST[::-1].upper()}"\n', 'claims.sub = "a*"\n', ""]
+    ),
+    lines_of("scopes", "token_sha256", "token", "claims", "claims.groups"),
 )
 
 
@@ -78,8 +81,11 @@ def test_any_callers_file(folder, content):
         assert "\n  fix: " in str(error) and DIGEST not in str(error)
     else:
         assert [grant.name for grant in grants] == list(tomllib.loads(content))
-        assert len({grant.digest for grant in grants}) == len(grants)
-        assert all(grant.name != kinds.OWNER and all(map(kinds.is_scope, grant.scopes)) for grant in grants)
+        named = [grant for grant in grants if isinstance(grant, Grant)]
+        assert len({grant.digest for grant in named}) == len(named)
+        assert all(grant.name != kinds.OWNER for grant in named)
+        assert all(kinds.is_scope(scope) for grant in grants for scope in grant.scopes)
+        assert not any(rule.matches({}) for rule in grants if rule not in named)
 
 
 @st.composite
