@@ -11,9 +11,6 @@ from mcpsh.calls.result import RunResult
 from mcpsh.loading.main_loop import Exchange, MainLoop, error_text
 from mcpsh.shell.request import Ending, OutputEnd, RunRequest
 
-# The fields that a content block must have, by its type.
-_BLOCK_FIELDS = {"image": {"data", "mimeType"}, "audio": {"data", "mimeType"}, "resource_link": {"uri", "name"}}
-
 
 async def run_through_loop(loop: MainLoop, request: RunRequest, arguments: Json, run: RunResult) -> None:
     """Ask the loop to call a tool, and fill in `run` as if the tool had given the loop's answer itself."""
@@ -50,8 +47,15 @@ def _read(answer: Json) -> tuple[bool, str, list[Json]]:
 
 
 def _is_media(block: Any) -> bool:
-    fields = isinstance(block, dict) and _BLOCK_FIELDS.get(str(block.get("type")))
-    return bool(fields) and all(isinstance(block.get(name), str) for name in fields or ())
+    """Return whether this is a whole content block of another type than text."""
+    match block:
+        case (
+            {"type": "image" | "audio", "data": str(), "mimeType": str()}
+            | {"type": "resource_link", "uri": str(), "name": str()}
+            | {"type": "resource", "resource": {"uri": str(), "text": str()} | {"uri": str(), "blob": str()}}
+        ):
+            return True
+    return False
 
 
 def _text_of(value: Any) -> str:

@@ -186,9 +186,13 @@ def test_the_stderr_flag_outranks_the_core(call):
     assert call("--stderr", "hide", drop=both, dispatch='reply=$("tool_$1" 2>&1)').text == "a"
 
 
-def test_an_image_in_the_loops_answer_is_passed_on(call):
-    image = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
-    assert call(answer=f"respond <<<'{json.dumps({'content': [image]})}'")["content"] == [image]
+def test_an_image_or_a_resource_in_the_loops_answer_is_passed_on(call):
+    blocks = [
+        {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+        {"type": "resource", "resource": {"uri": "notes://a", "text": "A note"}},
+        {"type": "resource", "resource": {"uri": "notes://b", "blob": "AAAA"}},
+    ]
+    assert call(answer=f"respond <<<'{json.dumps({'content': blocks})}'")["content"] == blocks
 
 
 def test_large_values_pass_both_ways(write):
