@@ -62,7 +62,7 @@ def new_command(file: Path) -> None:
 @options.scripts_argument
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as a JSON array.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
-@options.configured()
+@options.configured(is_checking=True)
 def check_command(config: Config, as_json: bool, strict: bool) -> None:
     """Find the scripts' faults before a client does.
 
@@ -126,6 +126,8 @@ def _findings(config: Config, redactor: Redactor) -> list[Finding]:
         findings += [Finding("load", *diagnostic) for diagnostic in clash.diagnostics]
     for loaded in scripts:
         show_sandbox(loaded)
+        for missing in loaded.all_missing():  # no fault of the script, and usual in CI
+            terminal.remark(f"{terminal.near(missing.where)}: {missing} is missing here, so calls that need it fail")
         findings += check.check_script(loaded, name)
     return list(dict.fromkeys(findings))
 

@@ -37,13 +37,17 @@ class ByTopic(click.Command):
                     formatter.write_dl(rows, col_max=26)
 
 
-def configured(is_serving: bool = False, also: Collection[str] = ()) -> Callable[[Command], Command]:
+def configured(
+    is_serving: bool = False, also: Collection[str] = (), is_checking: bool = False
+) -> Callable[[Command], Command]:
     """Add the settings' flags to a command. It gets them, and its scripts, as `config`."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_config(scripts: tuple[Path, ...], **values: Any) -> Any:
-            config = resolving.resolve(scripts, _given_settings(), os.environ, is_serving, also=also)
+            config = resolving.resolve(
+                scripts, _given_settings(), os.environ, is_serving, also=also, is_checking=is_checking
+            )
             os.environ.update(config.environment)  # the env file's TMPDIR and PATH hold for this process too
             return command(config=config, **{name: value for name, value in values.items() if name not in OPTIONS})
 

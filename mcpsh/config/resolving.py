@@ -56,6 +56,9 @@ class Config(NamedTuple):
     warnings: Sequence[str] = ()
     trace: bool = False  # whether bash shows each command of a call, for `mcpsh call --trace`
     shows_all_output: bool = False  # whether text has no default limit, for `mcpsh call`
+    is_checking: bool = (
+        False  # whether to do without the paths and variables that this machine lacks, for `mcpsh check`
+    )
 
     @property
     def paths(self) -> list[Path]:
@@ -88,6 +91,7 @@ class ConfigFile(NamedTuple):
     scripts: list[ScriptConfig]
     identity: dict[str, str]  # the values of the _IDENTITY_KEYS that the file has
     settings: dict[str, Any]
+    warnings: list[str]
 
 
 def resolve(
@@ -97,6 +101,7 @@ def resolve(
     is_serving: bool,
     spell: Callable[[str], str] = flag,
     also: Collection[str] = (),
+    is_checking: bool = False,
 ) -> Config:
     """Merge all the sources of settings, or raise McpshError.
 
@@ -106,7 +111,7 @@ def resolve(
     file = next(filter(is_toml, paths), None)
     if file and len(paths) > 1:
         raise McpshError(f"{file} must stand alone", "List all the scripts in it, each under [[scripts]].")
-    from_file = read_toml(file) if file else ConfigFile([ScriptConfig(path) for path in paths], {}, {})
+    from_file = read_toml(file, is_checking) if file else ConfigFile([ScriptConfig(path) for path in paths], {}, {}, [])
     chosen = {name: _read_setting(name, value, spell(name)) for name, value in given.items()}
     env_file = chosen.get("env_file") or environ.get(variable("env_file")) or from_file.settings.get("env_file")
     if env_file:
@@ -138,7 +143,8 @@ def resolve(
         frozenset(from_file.settings),
         from_file.identity,
         secrets,
-        warnings,
+        [*from_file.warnings, *warnings],
+        is_checking=is_checking,
     )
 
 
@@ -235,7 +241,7 @@ def is_toml(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def read_toml(file: Path) -> ConfigFile:
+def read_toml(file: Path, is_checking: bool = False) -> ConfigFile:
     """Read a config file, or raise a ScriptError that lists all its problems."""
     import tomllib
 
@@ -248,7 +254,7 @@ def read_toml(file: Path) -> ConfigFile:
         where = Location(file, int(line[1]) if line else content.rstrip().count("\n") + 1)
         fix = 'Correct it there. Text goes in straight quotes, as in timeout = "30s", and a key is given once.'
         raise ScriptError(Diagnostic(where, f"the config file is not valid TOML: {error}", fix)) from None
-    return _TomlReader(file, content).read(document)
+    return _TomlReader(file, content).read(document, is_checking)
 
 
 class _TomlReader:
@@ -260,8 +266,8 @@ class _TomlReader:
         self._lines = content.split("\n")
         self._diagnostics: list[Diagnostic] = []
 
-    def read(self, document: dict[str, Any]) -> ConfigFile:
-        found = ConfigFile([], {}, {})
+    def read(self, document: dict[str, Any], is_checking: bool) -> ConfigFile:
+        found = ConfigFile([], {}, {}, [])
         seen = set()
         for key, value in document.items():
             with self._collect_errors(key, 0):
@@ -275,6 +281,8 @@ class _TomlReader:
                     found.identity[name] = kinds.parse_website(_text(value)) if name == "website" else _text(value)
                 elif name != "sandbox" and re.search(r"\$\{\w+\}|^\$[A-Z_]", str(value)):
                     raise ParseError("a variable is not expanded here", f"Write the value, or set {variable(name)}.")
+                elif is_checking and self._is_missing(name, value):
+                    found.warnings.append(f"{self._file}: the {key} {value} is not here, so check does without it")
                 else:
                     found.settings[name] = OPTIONS[name].kind.read(value, self._folder)
         if not (found.scripts or self._diagnostics):
@@ -282,6 +290,11 @@ class _TomlReader:
         if self._diagnostics:
             raise ScriptError(*sorted(self._diagnostics))
         return found
+
+    def _is_missing(self, name: str, value: object) -> bool:
+        """Return whether a setting that a load needs names a path that does not exist."""
+        is_needed = name in ("cwd", "env_file", "log_file") and isinstance(value, str)
+        return is_needed and not os.path.exists(kinds.FILE.read(value, self._folder))
 
     def _scripts(self, tables: object) -> Iterator[ScriptConfig]:
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):

@@ -233,12 +233,12 @@ def _declared_policies(
     from_tags, from_operator = [], []
     for tag in tags:
         with _errors_at(tag.where):
-            from_tags.append(policy.parse(tag.text, variables, config.cwd))
+            from_tags.append(policy.parse(tag.text, variables, config.cwd, config.is_checking))
     given = {**config.environment_of(script), "MCP_SCRIPT_DIR": variables["MCP_SCRIPT_DIR"]}
     for words in (config.settings.sandbox, script.sandbox):
         if words is not None:
             with _errors_at(Location(config.file or script.path)):
-                from_operator.append(policy.parse(words, given, config.cwd))
+                from_operator.append(policy.parse(words, given, config.cwd, config.is_checking))
     return [reduce(Policy.union, from_tags), *from_operator] if from_tags else from_operator
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ from mcpsh.schema.params import root_variable
 _KEYS = ("read", "write", "net", "unix", "signals")
 _USAGE = "Write read=PATH, write=PATH, net=HOST, net=:PORT, net=*, unix or signals."
 _HOST = re.compile(r"(?:\*\.)?[a-z0-9_-]+(?:\.[a-z0-9_-]+)*")
+
+
+class _NotHere(ParseError):
+    """A grant needs a variable or a path that this machine lacks."""
 
 
 class Policy(NamedTuple):
@@ -85,15 +90,19 @@ class Policy(NamedTuple):
         yield from ["unix"] * self.unix + ["signals"] * self.signals
 
 
-def parse(words: str, variables: Mapping[str, str], cwd: Path) -> Policy:
-    """Parse a policy, or raise ParseError. Symlinks are left unresolved, so that they can be checked."""
+def parse(words: str, variables: Mapping[str, str], cwd: Path, skips_missing: bool = False) -> Policy:
+    """Parse a policy, or raise ParseError. Symlinks are left unresolved, so that they can be checked.
+
+    `skips_missing` leaves out each grant of an unset variable or an absent path, which only narrows the policy.
+    """
     try:
         split = shlex.split(re.sub(r"(?m)(?<!\S)#\s.*", "", words))
     except ValueError:
         raise ParseError("the sandbox has a quote that is not closed", 'Write it like read="my files".') from None
     policy = Policy()
     for each in split:
-        policy = policy.union(_parse_grant(each, variables, cwd))
+        with suppress(_NotHere) if skips_missing else nullcontext():
+            policy = policy.union(_parse_grant(each, variables, cwd))
     return policy
 
 
@@ -111,7 +120,7 @@ def _parse_grant(written: str, variables: Mapping[str, str], cwd: Path) -> Polic
     path = cwd / os.path.expanduser(expand(value, variables))
     if not os.path.exists(path):
         fix = "Make it first, or correct the path. The kernel can grant only what exists."
-        raise ParseError(f"the sandbox's {text.one_line(written)} names {path}, which does not exist", fix)
+        raise _NotHere(f"the sandbox's {text.one_line(written)} names {path}, which does not exist", fix)
     return Policy(read=(path,)) if key == "read" else Policy(write=(path,))
 
 
@@ -130,7 +139,7 @@ def expand(value: str, variables: Mapping[str, str]) -> str:
     """Expand a leading $VARIABLE, which must be set."""
     name, rest = root_variable(value)
     if name and not variables.get(name):
-        raise ParseError(
+        raise _NotHere(
             f"the sandbox uses ${name}, which is unset or empty", "Set it. In a tag, an @env default will do."
         )
     return variables[name] + rest if name else value

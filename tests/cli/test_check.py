@@ -73,7 +73,6 @@ def schema(**properties):
             3,
         ),
         ("# Does it.\ntool_a() { :; }\n# @param x string X\ntol_b() { :; }", "unserved-tags", 3),
-        ("# Does it.\n# @requires not-installed\ntool_a() { :; }", "not-configured", 2),
         ("# Does it. Errors: not_found.\ntool_a() { :; }", "failures-in-description", 2),
         ("# Does it.\n# @param x integer How many default=3\ntool_a() { echo $x; }", "key-in-text", 2),
         ("tool_a() { :; }\n# Does it.\ntool_a() { :; }", "defined-twice", 1),
@@ -88,7 +87,7 @@ def schema(**properties):
         ('# Does it.\n# @input-schema {"type": "object", "anyOf": [{}]}\ntool_a() { :; }', "client-schema", 3),
         *(
             (schema(x=part), "client-schema", 3)
-            for part in ({}, {"type": "array"}, {"type": ["string", "null"]}, {"type": "array", "items": {}})
+            for part in ({"type": "array"}, {"type": "array", "items": {"type": "array"}})
         ),
     ],
 )
@@ -108,6 +107,13 @@ def test_a_declaration(write, script, rule, line):
 def test_a_comment_silences_a_finding(write, script):
     assert rules(write(script)) == []
     assert rules(write(script.replace("evaluated-param", "another"))) != []
+
+
+def test_schemas_that_clients_accept(write):
+    assert (
+        rules(write(schema(a={"type": ["string", "integer"]}, b={"enum": ["x"]}, c={"type": "array", "items": {}})))
+        == []
+    )
 
 
 def test_all_findings_come_at_once_with_a_fix(write):
@@ -134,6 +140,7 @@ def test_exit_statuses(write, tmp_path):
 
 def test_shellcheck_less_the_variables_that_we_bind(write):
     needs.program("shellcheck")
-    found = check.check_script(load(write(HEAD + '  mcp_ask reply Q; echo "$reply $typo"\n  ls $text\n}\n')))
+    style = "local unused=$(ls | cat); unused=`date`; if [ $? = 0 ]; then echo '$a'; fi # mcpsh disable=masked-status"
+    found = check.check_script(load(write(HEAD + f'  mcp_ask reply Q; echo "$reply $typo"\n  ls $text\n{style}\n}}\n')))
     assert [(finding.rule, finding.where.line) for finding in found] == [("SC2154", 9), ("SC2086", 10)]
     assert "typo" in found[0].cause

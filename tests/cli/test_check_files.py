@@ -121,16 +121,24 @@ def test_a_prefix_keeps_names_apart(write):
     assert rows(write('[[scripts]]\npath = "tools.sh"\n[[scripts]]\npath = "tools.sh"\nprefix = "x_"', "s.toml")) == []
 
 
-def test_a_missing_setting_is_named_at_its_own_tag(write):
+def test_a_missing_setting_is_a_remark_and_no_finding(write):
     script = write(f"# @env API_URL_BASE default=x\n# @env API_URL\n\n{SOUND}")
-    assert rows(script) == [("tools.sh", 2, "not-configured")]
+    assert "tools.sh:2: the setting API_URL is missing here" in mcpsh("check", script, "--strict").stderr
 
 
 def test_a_relative_program_is_looked_for_where_calls_run(write, tmp_path):
     write("#!/bin/sh\n", "work/bin/helper").chmod(0o755)
     script = write(f"# @requires ./bin/helper\n\n{SOUND}")
-    assert rows(script, "--cwd", tmp_path / "work", cwd=tmp_path) == []
-    assert rows(script, cwd=tmp_path) == [("tools.sh", 1, "not-configured")]
+    assert mcpsh("check", script, "--cwd", tmp_path / "work", cwd=tmp_path).stderr == ""
+    assert "tools.sh:1: the program ./bin/helper is missing here" in mcpsh("check", script, cwd=tmp_path).stderr
+
+
+def test_a_config_file_may_name_what_only_the_real_server_has(write, tmp_path):
+    write(SOUND)
+    toml = write('env-file = ".env"\ncwd = "app"\nlog-file = "logs/a"\n[[scripts]]\npath = "tools.sh"', "s.toml")
+    assert mcpsh("check", toml, "--strict").stderr.count("is not here") == 3
+    assert "not a folder that exists" in mcpsh("list", toml, status=2).stderr
+    mcpsh("check", tmp_path / "tools.sh", "--env-file", tmp_path / ".env", status=2)
 
 
 def test_the_log_file_is_written(write, tmp_path):

@@ -36,21 +36,6 @@ def test_a_job_under_a_timeout_for_calls(write, seconds, tags, is_short):
 
 
 @pytest.mark.parametrize(
-    ("header", "first", "second", "is_split"),
-    [
-        ("# @concurrency 1\n", ["background"], [], True),
-        ("# @concurrency 1\n", ["background"], ["background"], False),
-        ("# @concurrency 1\n", ["background", "concurrency 1"], [], False),
-        ("# @concurrency 1\n", ["background"], ["concurrency 4"], False),
-        ("", ["background"], [], False),
-    ],
-)
-def test_a_limit_that_jobs_and_calls_do_not_share(write, header, first, second, is_split):
-    script = write(f"# @server s\n{header}{tool('a', *first)}{tool('b', *second)}")
-    assert rules(script) == ["split-concurrency"] * is_split
-
-
-@pytest.mark.parametrize(
     ("kind", "body", "found"),
     [
         ("string", 'echo "$who"', []),

@@ -53,9 +53,9 @@ def test_a_masked_status(write, without_shellcheck, body, is_found):
 def test_a_masked_status_is_reported_once_with_or_without_shellcheck(write):
     needs.program("shellcheck")
     script = write(tool('local r=$(ls x)\nif [[ $? -ne 0 ]]; then return 1; fi\nlocal s=$(ls)\necho "$r$s"'))
-    for env, others in (({}, [(6, "SC2155")]), ({"PATH": "/nowhere"}, [])):
+    for env in ({}, {"PATH": "/nowhere"}):
         found = json.loads(mcpsh("check", script, "--json", "--bash", needs.program("bash"), env=env).stdout)
-        assert [(each["line"], each["rule"]) for each in found] == [(4, "masked-status"), *others]
+        assert [(each["line"], each["rule"]) for each in found] == [(4, "masked-status")]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from mcpsh.sandbox import kernel, policy
 from mcpsh.script import guards
 from mcpsh.script.scanner import SourceFile
 from tests.support import sandbox_kernel
-from tests.support.sandboxes import RUN
+from tests.support.sandboxes import PRIVATE, RUN
 
 
 @pytest.mark.parametrize(
@@ -236,3 +236,12 @@ def test_without_the_extra_and_without_a_sandbox(place):
     missing = run("nono_py", place.script())
     assert missing.returncode == 2 and "[sandbox]" in missing.stderr
     assert run("mcpsh.sandbox", place.script("# Plain.")).returncode == 0
+
+
+def test_check_leaves_out_the_grants_that_this_machine_lacks_and_still_confines(place):
+    header = "# @env REPO\n# @sandbox read=$REPO write=absent net=$HOST_OF_API read=in"
+    script = place.script(header, "cat in/file outside/file >&2\n# Does it.\ntool_a() { :; }")
+    said = place.command("check", script, "--strict", "--log-level", "info", "--sandbox", "read=. read=$UNSET")
+    assert "no findings" in said.stdout and "given" in said.stderr and PRIVATE not in said.stderr
+    assert "unset or empty" in place.command("list", script, status=2).stderr
+    assert "no key" in place.command("check", place.script("# @sandbox raed=$REPO"), status=1).stdout

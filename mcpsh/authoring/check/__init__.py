@@ -22,6 +22,6 @@ def check_script(loaded: LoadedScript, server_name: str | None = None) -> list[F
         *declarations.check_client_limits(spec, server_name or spec.header.name),
         *needs.check_shellcheck(loaded, code),
     ]
-    silenced = silenced_rules(loaded, code) | set(statuses.repeated_by_shellcheck(code))
+    silenced = silenced_rules(loaded, code)
     kept = {finding for finding in findings if finding.rule == "load" or (finding.rule, finding.where) not in silenced}
     return sorted(kept, key=lambda finding: (finding.where, finding.rule, finding.cause))

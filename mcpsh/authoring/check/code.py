@@ -20,11 +20,11 @@ from mcpsh.script.syntax import Fragment, SyntaxTree, last_line_of, line_of, nam
 ERRORS = ("load", "evaluated-param", "unknown-helper", "client-name", "client-description", "client-schema")
 WARNINGS = (
     "load-warning",
-    *("missing-description", "unused-param", "unserved-tags", "missing-requires", "missing-env", "not-configured"),
+    *("missing-description", "unused-param", "unserved-tags", "missing-requires", "missing-env"),
     *("misused-param", "key-in-text", "defined-twice", "unmasked-secret"),
     *("pid-in-path", "hidden-failure", "failures-in-description", "failure-wording"),
     *("unparsed", "unconfined-path", "swallowed-failure", "masked-status", "early-reader", "effect-before-ask"),
-    *("long-timeout", "short-job", "split-concurrency"),
+    *("long-timeout", "short-job"),
 )
 
 _SYSTEM_FOLDERS = {"bin", "etc", "lib", "lib64", "nix", "opt", "sbin", "snap", "usr", "Applications", "Library"}

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from tree_sitter import Node
@@ -31,7 +30,7 @@ _CLIENT_TIMEOUT = 60  # seconds
 
 
 def check_declarations(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
-    """Report missing descriptions, tags that disagree with the code, and declared things that this machine lacks."""
+    """Report missing descriptions, and tags that disagree with the code."""
     spec = loaded.spec
     blocks = {
         function: block for function, _, block in reader.function_blocks(loaded.sources, loaded.manifest.functions)
@@ -47,9 +46,6 @@ def check_declarations(loaded: LoadedScript, code: ScriptCode) -> Iterator[Findi
             fix = "Write secret after its name, and its value is masked in results and logs."
             cause = f"{env.name} sounds like a secret, but is not marked as one"
             yield Finding("unmasked-secret", env.where, cause, fix)
-    for missing in loaded.all_missing():
-        cause = f"{missing} is missing here, so calls that need it fail"
-        yield Finding("not-configured", missing.where, cause, "Set or install it.")
     if not spec.is_legacy:
         yield from _unserved_blocks(loaded, blocks, code)
 
@@ -190,23 +186,18 @@ def check_client_limits(spec: ScriptSpec, server_name: str) -> Iterator[Finding]
             cause = f"the schema of {tool.name} has {key} at its root"
             fix = "List all the properties, and check their combination in the function."
             yield Finding("client-schema", tool.where, cause, fix)
-        for name, part in tool.input.document.get("properties", {}).items():
-            for cause, fix in _schema_faults(name, part):
-                yield Finding("client-schema", tool.where, f"in the schema of {tool.name}, {cause}", fix)
+        for name in _arrays_without_items("", tool.input.document):
+            cause = f"in the schema of {tool.name}, the array {name} has no items"
+            yield Finding("client-schema", tool.where, cause, 'Add "items" with their type.')
 
 
-def _schema_faults(name: str, part: Any) -> Iterator[tuple[str, str]]:
-    part = part if isinstance(part, dict) else {}
-    if isinstance(part.get("type"), list):
-        yield f"{name} has a list of types", "Give it one type; leave it out of `required` instead of allowing null."
-    elif "type" not in part and "$ref" not in part:
-        yield f"{name} has no type", "Give it one type."
-    elif part.get("type") == "array" and "items" not in part:
-        yield f"the array {name} has no items", 'Add "items" with their type.'
-    if isinstance(part.get("items"), dict):
-        yield from _schema_faults(f"{name}[]", part["items"])
-    for child, schema in part.get("properties", {}).items():
-        yield from _schema_faults(f"{name}.{child}", schema)
+def _arrays_without_items(name: str, part: Any) -> Iterator[str]:
+    if isinstance(part, dict):
+        if part.get("type") == "array" and "items" not in part:
+            yield name.lstrip(".")
+        yield from _arrays_without_items(f"{name}[]", part.get("items"))
+        for child, schema in part.get("properties", {}).items():
+            yield from _arrays_without_items(f"{name}.{child}", schema)
 
 
 def check_jobs(spec: ScriptSpec) -> Iterator[Finding]:
@@ -220,20 +211,3 @@ def check_jobs(spec: ScriptSpec) -> Iterator[Finding]:
         if tool.background and inherited and inherited <= _CLIENT_TIMEOUT:
             cause = f"the header's @timeout stops the job {tool.name} after {inherited:g} s"
             yield Finding("short-job", tool.where, cause, "Give it its own, such as `# @timeout 1h`.")
-    for group in _concurrency_groups(spec):
-        if call := next((tool for tool in group if not tool.background), None):
-            for job in (tool for tool in group if tool.background):
-                cause = f"the header's @concurrency counts jobs apart, so {call.name} can run beside {job.name}"
-                fix = (
-                    f"If they must not overlap, make both @background. Otherwise give {job.name} its own @concurrency."
-                )
-                yield Finding("split-concurrency", job.where, cause, fix)
-
-
-def _concurrency_groups(spec: ScriptSpec) -> list[list[ToolSpec]]:
-    """Return the groups of tools that share one header's `@concurrency`."""
-    groups: dict[Path | None, list[ToolSpec]] = defaultdict(list)
-    for tool in spec.tools.values():
-        if spec.tagged_limits(tool).concurrency and not tool.limits.concurrency:
-            groups[tool.where.file if tool.file_limits.concurrency else None].append(tool)
-    return list(groups.values())

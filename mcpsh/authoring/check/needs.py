@@ -36,8 +36,11 @@ _KEYWORDS = {"then", "else", "elif", "fi", "do", "done", "esac"}  # these look l
 _PROBE = re.compile(r"""(?:command +-\w*[vV]|type|hash|which) """)
 _PLATFORM = re.compile(r"\buname\b|\bOSTYPE\b")
 
-_CANNOT_FOLLOW_SOURCE = "SC1090,SC1091"  # every file that was really sourced is checked on its own
-_UNASSIGNED, _UNUSED = (2153, 2154), 2034
+# Of shellcheck's errors and warnings, these need no action. Every sourced file is checked on its own (1090), an unused
+# variable does no harm (2034), and `masked-status` reports a lost status only where it matters (2155, 2320).
+_HARMLESS = (1090, 2034, 2155, 2320)
+_UNQUOTED = 2086  # the only one of its mere notes that we pass on, as it splits a model's text into arguments
+_UNASSIGNED = 2154
 _MAX_DATA_FLOW_LINES = 500  # shellcheck's data-flow analysis takes a minute on a few thousand
 
 
@@ -171,12 +174,11 @@ def is_secret_name(name: str) -> bool:
 
 
 def check_shellcheck(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding]:
-    """Report shellcheck's findings, if it is installed, except false alarms about variables set or read elsewhere."""
+    """Report shellcheck's findings, if it is installed, except matters of style and variables that mcpsh sets."""
     shellcheck = shutil.which("shellcheck")
     if not shellcheck:
         return
     assigned = _bound_variables(loaded, code) | code.assigned_variables
-    used = {name for fragment in code.fragments for name, _ in syntax.variables_read(fragment.node)}
     for path, lines in _checked_lines(loaded, code).items():
         done = _run_shellcheck(shellcheck, lines, path.parent, may_skip_data_flow=path not in code.serving_files)
         if done.returncode > 1:
@@ -185,8 +187,8 @@ def check_shellcheck(loaded: LoadedScript, code: ScriptCode) -> Iterator[Finding
             continue
         for comment in json.loads(done.stdout)["comments"]:
             number, message = comment["code"], comment["message"]
-            subject = message.removeprefix("Possible misspelling: ").split()[0]
-            if not ((number in _UNASSIGNED and subject in assigned) or (number == _UNUSED and subject in used)):
+            matters = number == _UNQUOTED or (comment["level"] in ("error", "warning") and number not in _HARMLESS)
+            if matters and not (number == _UNASSIGNED and message.split()[0] in assigned):
                 fix = f"See https://www.shellcheck.net/wiki/SC{number}"
                 yield Finding(f"SC{number}", Location(path, comment["line"]), message, fix)
 
@@ -195,7 +197,7 @@ def _run_shellcheck(
     shellcheck: str, lines: list[str], folder: Path, may_skip_data_flow: bool
 ) -> subprocess.CompletedProcess[bytes]:
     def run(*options: str) -> subprocess.CompletedProcess[bytes]:
-        command = [shellcheck, "--format=json1", "--shell=bash", f"--exclude={_CANNOT_FOLLOW_SOURCE}", *options, "-"]
+        command = [shellcheck, "--format=json1", "--shell=bash", *options, "-"]
         return subprocess.run(command, input="\n".join(lines).encode(), capture_output=True, cwd=folder)
 
     if may_skip_data_flow and sum(line.strip()[:1] not in ("", "#") for line in lines) > _MAX_DATA_FLOW_LINES:

@@ -7,7 +7,6 @@ from itertools import pairwise
 from tree_sitter import Node
 
 from mcpsh.authoring.check.code import Finding, ScriptCode
-from mcpsh.base.errors import Location
 from mcpsh.script import syntax
 from mcpsh.script.syntax import Fragment, name_of, text_of
 
@@ -24,9 +23,6 @@ _DROPS_A_STATUS = (
 )
 _PASSES_ON_A_STATUS = ("redirected_statement", "concatenation", "string", "pipeline", "case_statement")
 
-_SHELLCHECK_ON_DECLARATION = "SC2155"
-_SHELLCHECK_ON_STATUS = ("SC2181", "SC2320")
-
 _PRINTS_ONE_LINE = (
     r"(?:echo|printf)\b[^$`]*$|(?:head|tail) -(?:n ?)?1\b|(?:wc|uname|date|hostname|id|whoami|pwd)(?: |$)"
 )
@@ -42,7 +38,7 @@ _STOPS_EARLY_WITH = {
 def check_statuses(code: ScriptCode) -> Iterator[Finding]:
     for fragment in code.checked:
         yield from _early_readers(fragment, code)
-        for statement, _ in _masked_statuses(fragment):
+        for statement in _masked_statuses(fragment):
             word = text_of(statement).split()[0]
             if any(syntax.find(statement, "command_substitution")) and word in _DECLARATIONS:
                 cause = f"this tests the status of `{word}`, which succeeds even if the substituted command fails"
@@ -55,16 +51,8 @@ def check_statuses(code: ScriptCode) -> Iterator[Finding]:
             yield Finding("masked-status", fragment.locate(statement), cause, fix)
 
 
-def repeated_by_shellcheck(code: ScriptCode) -> Iterator[tuple[str, Location]]:
-    """Yield the rules and lines at which shellcheck would report a `masked-status` again."""
-    for fragment in code.checked:
-        for statement, test in _masked_statuses(fragment):
-            yield _SHELLCHECK_ON_DECLARATION, fragment.locate(statement)
-            yield from ((rule, fragment.locate(test)) for rule in _SHELLCHECK_ON_STATUS)
-
-
-def _masked_statuses(fragment: Fragment) -> Iterator[tuple[Node, Node]]:
-    """Yield each statement that always succeeds and yet has its status tested, with what tests it."""
+def _masked_statuses(fragment: Fragment) -> Iterator[Node]:
+    """Yield each statement that always succeeds and yet has its status tested."""
     for statement in syntax.find(fragment.node, "declaration_command", "command"):
         is_declaration = text_of(statement).partition(" ")[0] in _DECLARATIONS  # after `!`, it parses as a command
         if re.match(r"\w+ +-\w*[pfFv]", text_of(statement)):  # `declare -p` and `printf -v` can fail
@@ -77,9 +65,9 @@ def _masked_statuses(fragment: Fragment) -> Iterator[tuple[Node, Node]]:
             continue
         if after.type in ("&&", "||", "then", "do_group"):
             if substitutes and not _is_ignored(after):
-                yield statement, after
-        elif (status := _status_read_by(after)) and (substitutes or name_of(after) not in ("return", "exit")):
-            yield statement, status
+                yield statement
+        elif _status_read_by(after) and (substitutes or name_of(after) not in ("return", "exit")):
+            yield statement
 
 
 def _follows_a_command(statement: Node) -> bool:
