@@ -55,6 +55,7 @@ class Log:
 
     def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
+        self._for_text = Redactor(redactor, for_stderr=True)  # the field `text` is what a script has printed
         self._sinks: list[tuple[int, Callable[[Record], None]]] = []
 
     def send_to(self, sink: Callable[[Record], None], least_level: int) -> None:
@@ -68,6 +69,8 @@ class Log:
                 shown = {name: value for name, value in shown.items() if value is not None}
                 if self._redactor.reach:  # it has secrets
                     shown = {name: self._redactor.mask_json(value) for name, value in shown.items()}
+                if "text" in shown:
+                    shown["text"] = self._for_text.mask(shown["text"])
                 sink(Record(time.time(), level, self._redactor.mask(message), shown))
 
     def warn_of(self, diagnostic: Diagnostic) -> None:

@@ -65,6 +65,8 @@ async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> 
 async def call_tool(ctx: CallContext, spec: ToolSpec, arguments: Json, completing: str | None = None) -> Outcome:
     """Call a tool, a prompt or a resource, or else the completer of its parameter `completing`. It never raises."""
     kind = "completion" if completing else spec.kind
+    if spec.has_secret_params:
+        ctx.hide_secret_arguments(spec, arguments)
     return await recorded(ctx, kind, spec.name, arguments, _run_until_done(ctx, spec, completing))
 
 
@@ -182,13 +184,13 @@ def _report(ctx: CallContext, outcome: Outcome | None, seconds: float) -> None:
             ctx.caller,
             ctx.kind,
             ctx.name,
-            ctx.arguments,
+            ctx.masked_arguments,
             failure.code if failure else _OUTCOME_NAMES.get(type(outcome), "cancelled"),
             failure is not None,
             failure.kind.level if failure else logging.INFO,
             round(seconds * 1000, 1),
             ctx.status,
-            failure.detail if failure else ctx.bash_error,  # bash carries on after a mistyped command, for one
+            ctx.redactor.mask_json(failure.detail) if failure else ctx.bash_error,  # bash carries on after some errors
             ctx.stderr,
             ctx.job_id,
         )

@@ -86,7 +86,7 @@ def matches(tool: ToolSpec, globs: Iterable[str]) -> bool:
 
 
 class CallRecord(NamedTuple):
-    """What became of one call, for the log, the audit log and the metrics. Nothing in it is masked yet."""
+    """What became of one call, for the log, the audit log and the metrics."""
 
     id: str
     caller: Caller

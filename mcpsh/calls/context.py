@@ -1,12 +1,12 @@
 """`CallContext`, the one object that describes a request, and the `Services` that all requests share."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
-from mcpsh.base.redactor import Redactor
+from mcpsh.base.redactor import MASK, Redactor
 from mcpsh.calls.caller import Caller, CallRecord, RequestRecord
 from mcpsh.calls.elicitation import Elicitation, Question
 from mcpsh.calls.limiter import Limiter
@@ -61,6 +61,7 @@ class CallContext:
     # These are set when the request turns out to be a call.
     kind = name = ""
     arguments: Json
+    secret_arguments: Collection[str] = ()  # their names
     has_started = False  # whether `before_run` has passed it
     # These are from the latest run of its function, for its record.
     status: int | None = None
@@ -82,8 +83,21 @@ class CallContext:
         self.is_model = is_model  # whether a model reads the result, and not a program
         self.trace_context = trace_context  # traceparent and tracestate
         self.id = os.urandom(8).hex()
+        self.redactor = Redactor(server.redactor)  # it masks all that this request sends or records
         self.elicitation = Elicitation()
         self.spooled: list[SpooledOutput] = []
+
+    @property
+    def masked_arguments(self) -> Json:
+        """The arguments, as a log may have them."""
+        masked: Json = self.redactor.mask_json(self.arguments)
+        return masked | dict.fromkeys(self.secret_arguments, MASK) if self.secret_arguments else masked
+
+    def hide_secret_arguments(self, tool: ToolSpec, arguments: Json) -> None:
+        """Mask the `secret` arguments from now on, and the unknown ones, which may be those under a wrong name."""
+        self.secret_arguments = arguments.keys() - {param.name for param in tool.params if not param.is_secret}
+        for name in self.secret_arguments:
+            self.redactor.add_json(arguments[name])
 
     def begin_spooling(self) -> SpooledOutput:
         """Return a place for output that is too long to show at once."""

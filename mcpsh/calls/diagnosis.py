@@ -48,7 +48,7 @@ def wrong_files(run: RunResult) -> list[str]:
             return []
         is_missing = found["fault"].startswith("No such")
         what = f"There is no such {'folder' if found['cd'] else 'file or folder'}" if is_missing else found["fault"]
-        sentences.append(f"{what}: {run.ctx.server.redactor.mask(value)}")
+        sentences.append(f"{what}: {run.ctx.redactor.mask(value)}")
     return sentences
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import ParseError
 from mcpsh.base.jsontext import Json
-from mcpsh.base.redactor import Redactor
+from mcpsh.base.redactor import MASK, Redactor
 from mcpsh.base.waiting import in_thread
 from mcpsh.calls import arguments
 from mcpsh.calls.failures import Failed, Failure
@@ -142,6 +142,7 @@ class Elicitation:
             return
         asked = [(ASK, list(words)) for words in tool.asks]
         if tool.confirm:
+            values = values | {param.name: MASK for param in tool.params if param.is_secret}
             message = re.sub(r"\{(\w+)\}", lambda at: text.one_line(arguments.as_word(values.get(at[1]))), tool.confirm)
             asked.append((CONFIRM, ["confirm", message, "boolean"]))
         answers = [answer for answer in self.answers if (answer.helper, answer.words) in asked]

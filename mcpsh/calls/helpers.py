@@ -46,7 +46,8 @@ class HelperCall:
         self.where = where
         self.server = server
         self.raw = message.arguments
-        self.words = [server.redactor.mask(text.readable(word)) for word in message.arguments]
+        self.redactor = run.ctx.redactor if run else server.redactor
+        self.words = [self.redactor.mask(text.readable(word)) for word in message.arguments]
         self.attachment = message.attachment
         self.size = len(self.attachment) + sum(map(len, self.raw)) + 100
         self.run_if_any = run  # top-level code has none
@@ -58,7 +59,7 @@ class HelperCall:
 
     def capped(self, data: bytes, limit: int, room: int | None = None) -> str:
         """Return `data` as masked text, with its middle cut out if it is over `limit`."""
-        capture = Capture(limit, self.server.redactor)
+        capture = Capture(limit, self.redactor)
         capture.feed(data)
         return capture.text(room)
 
@@ -131,7 +132,7 @@ def _on_error(run: RunResult, message: HelperMessage) -> None:
         start = command.split()[:2]
         found = (number for number, code in script.sources[file].code if all(word in code for word in start))
         line = next((number for number in found if number >= line), line)
-    shown = text.shorten(run.ctx.server.redactor.mask(command), 200)
+    shown = text.shorten(run.ctx.redactor.mask(command), 200)
     run.errexit = status, f"{Location(file, line)}: `{shown}` failed with status {status}, under `set -e`"
 
 
@@ -209,7 +210,7 @@ def _rows(call: HelperCall) -> None:
     items = field["items"] if isinstance(field.get("items"), dict) else {}
     if items.get("type", "object") == "object" and not items.get("properties") and not flags - {"--csv"}:
         raise ParseError(f"{name} has no columns", f"Add `@returns {name}[].COLUMN TYPE` for each, or pass --header.")
-    data, mask, limit = call.attachment, call.server.redactor.mask, call.run.tool.limits.max_output
+    data, mask, limit = call.attachment, call.redactor.mask, call.run.tool.limits.max_output
 
     def read() -> Iterable[object]:
         table = text.readable(data).removeprefix("\ufeff")
@@ -227,7 +228,7 @@ def _attach(call: HelperCall) -> None:
         raise ParseError(f"cannot read the file {text.quoted(file)}", "Make sure that it exists before you attach it.")
     if not re.fullmatch(r"\S+/.+", flags.get("--mime", "a/b")) or not re.fullmatch(_URI, flags.get("--uri", "a:b")):
         raise _UsageError("--mime takes TYPE/SUBTYPE, and --uri a URI with a scheme")
-    spec, data = call.run.tool.spec, call.server.redactor.mask_bytes(call.attachment)
+    spec, data = call.run.tool.spec, call.redactor.mask_bytes(call.attachment)
     embed = spec.kind == "resource" or "--uri" in flags
     uri = flags.get("--uri") or content.uri_of(file)
     block = content.attachment(file, data, flags.get("--mime") or spec.mime_type, uri, embed)
@@ -252,6 +253,11 @@ def _notify(call: HelperCall) -> None:
     if len(call.words) != 1 or not (call.words[0] in LISTS or re.fullmatch(_URI, call.words[0])):
         raise _UsageError("it needs one list's name, or one URI")
     call.server.announce(call.words[0])
+
+
+def _secret(call: HelperCall) -> None:
+    for value in call.raw:
+        call.redactor.remember(value.decode(errors="replace"))
 
 
 def _ask(call: HelperCall) -> None:
@@ -279,6 +285,7 @@ HELPERS = {
     "mcp_link": Helper(_link, "URI [NAME]", adds_to_result=True),
     "mcp_message": Helper(_message, "user|assistant TEXT", adds_to_result=True),
     "mcp_notify": Helper(_notify, "tools|prompts|resources|URI", works_anywhere=True),
+    "mcp_secret": Helper(_secret, "VALUE…", works_anywhere=True),
     "mcp_ask": Helper(_ask, "NAME MESSAGE [TYPE [KEY=VALUE…]]"),
     "mcp_request": Helper(_request, "NAME METHOD PARAMS [NAME METHOD PARAMS]…"),
 }

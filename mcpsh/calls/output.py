@@ -33,17 +33,15 @@ class Capture:
     def __init__(self, limit: int, redactor: Redactor) -> None:
         self._limit = limit
         self._redactor = redactor
-        self._reach = redactor.reach
-        self._kept = limit + 2 * self._reach
         self._data = bytearray()
         self.total = 0
 
     def feed(self, chunk: bytes) -> None:
         self.total += len(chunk)
         self._data += chunk
-        if len(self._data) > 2 * self._kept:  # seldom, so that cutting costs little
-            middle = self._kept // 2
-            del self._data[middle : middle + len(self._data) - self._kept]
+        # It cuts seldom, so that cutting costs little.
+        if len(self._data) > 2 * self._limit and len(self._data) > 2 * (kept := self._limit + 2 * self._redactor.reach):
+            del self._data[kept // 2 : kept // 2 + len(self._data) - kept]
 
     @property
     def is_cut(self) -> bool:
@@ -68,15 +66,15 @@ class Capture:
         return shown.rstrip("\n")
 
     def _within(self, limit: int) -> str:
-        data, mask = self._data, self._redactor.mask
+        data, mask, reach = self._data, self._redactor.mask, self._redactor.reach
         if self.total <= limit:
             return mask(text.readable(data))
         head_end, tail_start = limit // 2, len(data) - (limit - limit // 2)
         # Each side is masked together with what lay beyond the cut. U+FFFD there is half a character.
         head_length = len(text.readable(data[:head_end]).rstrip("\ufffd"))
         tail_length = len(text.readable(data[tail_start:]).lstrip("\ufffd"))
-        head = mask(text.readable(data[: head_end + self._reach]), 0, head_length)
-        around_tail = text.readable(data[max(0, tail_start - self._reach) :])
+        head = mask(text.readable(data[: head_end + reach]), 0, head_length)
+        around_tail = text.readable(data[max(0, tail_start - reach) :])
         tail = mask(around_tail, max(0, len(around_tail) - tail_length))
         return f"{head}\n[… {self.total - limit} of {self.total} bytes cut …]\n{tail}"
 
@@ -253,16 +251,16 @@ class LinesAsProgress:
         self._redactor = redactor
         self._report = report
         self._of_lines = of_lines
-        self._longest = 4 * _MAX_MESSAGE_LENGTH + redactor.reach
         self._unfinished = b""
         self._count = 0
 
     def feed(self, chunk: bytes) -> None:
         *lines, unfinished = re.split(rb"[\r\n]+", self._unfinished + chunk)
-        self._unfinished = unfinished[: self._longest]
+        longest = 4 * _MAX_MESSAGE_LENGTH + self._redactor.reach
+        self._unfinished = unfinished[:longest]
         self._count += max(0, len(lines) - _LAST_LINES)
         for line in lines[-_LAST_LINES:]:
-            if said := self._of_lines(text.readable(line[: self._longest])).strip():
+            if said := self._of_lines(text.readable(line[:longest])).strip():
                 self._count += 1
                 self._report(self._count, None, self._redactor.mask(said, 0, _MAX_MESSAGE_LENGTH))
 

@@ -43,7 +43,7 @@ def render(ctx: CallContext, run: RunResult, verdict: Success | Failure) -> Succ
 
 def render_refusal(ctx: CallContext, failure: Failure) -> Failure:
     """Return a failure that no run produced, as its reader should get it."""
-    failure = failure.masked(ctx.server.redactor)
+    failure = failure.masked(ctx.redactor)
     return _failure_within(ctx, Budget(), failure) if ctx.is_model and ctx.kind == "tool" else failure
 
 

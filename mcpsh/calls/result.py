@@ -77,10 +77,11 @@ class RunResult:
         self._field_sizes: dict[FieldPath, int] = {}
         self._unread_rows: dict[FieldPath, list[Callable[[], Iterable[object]]]] = {}
         self._kept_bytes = 0
-        redactor = ctx.server.redactor
+        self.stderr_redactor = Redactor(ctx.redactor, for_stderr=True)
+        redactor = self.stdout_redactor = self.stderr_redactor if tool.limits.stderr == "merge" else ctx.redactor
         # A prompt or a resource is the user's choice, and goes to the model whole.
         self.budget = Budget.of(tool.stated_max_output) if ctx.is_model and tool.spec.kind == "tool" else None
-        self._output = _PagedOutput(self, self.budget) if self.budget else _RawOutput(tool, redactor, ctx.is_job)
+        self._output = _PagedOutput(self, self.budget) if self.budget else _RawOutput(self)
         self._followers: list[LinesAsProgress | TerminalStream] = []
         if tool.spec.reports_lines:
             self._followers.append(LinesAsProgress(redactor, ctx.progress, self._without_bash_errors))
@@ -121,7 +122,7 @@ class RunResult:
         ctx = self.ctx
         if self.bash_errors or self.stderr:
             in_stderr = (found[0].strip() for found in self.tool.script.bash_error.finditer(self.stderr))
-            self.bash_errors = [*map(ctx.server.redactor.mask, self.bash_errors), *in_stderr]
+            self.bash_errors = [*map(self.stderr_redactor.mask, self.bash_errors), *in_stderr]
         ctx.status, ctx.stderr, ctx.bash_error = self.status, self.stderr, next(iter(self.bash_errors), None)
 
     def max_text_bytes(self) -> int | None:
@@ -194,9 +195,9 @@ class RunResult:
 class _RawOutput:
     """Keeps the output as it came, up to the tool's limit. This is what a program gets."""
 
-    def __init__(self, tool: Tool, redactor: Redactor, is_job: bool) -> None:
-        self.stdout = Capture(tool.max_text(is_job), redactor)
-        self.stderr = Capture(_STDERR_BYTES, redactor)
+    def __init__(self, run: RunResult) -> None:
+        self.stdout = Capture(run.tool.max_text(run.ctx.is_job), run.stdout_redactor)
+        self.stderr = Capture(_STDERR_BYTES, run.stderr_redactor)
 
     def finish(self, run: RunResult) -> None:
         run.stdout = self.stdout.text(None if run.tool.spec.output else run.max_text_bytes())
@@ -210,7 +211,7 @@ class _PagedOutput:
     """Keeps the output as a terminal would show it, and spools what is over the budget. This is what a model gets."""
 
     def __init__(self, run: RunResult, budget: Budget) -> None:
-        limits, redactor = run.tool.limits, run.ctx.server.redactor
+        limits, redactor = run.tool.limits, run.stdout_redactor
         # Printed JSON has to be parsed whole, and may well fit once it is compact.
         whole = max(budget, Budget(limits.max_output, limits.max_output)) if run.tool.spec.output else None
         self._stdout = Transcript(budget, run.ctx.begin_spooling, whole)
@@ -218,7 +219,7 @@ class _PagedOutput:
         self.stdout = TerminalStream(
             redactor, self._stdout.feed, run.take_bash_errors if limits.stderr == "merge" else str
         )
-        self.stderr = TerminalStream(redactor, lambda piece: stderr.feed(piece.encode()))
+        self.stderr = TerminalStream(run.stderr_redactor, lambda piece: stderr.feed(piece.encode()))
 
     def finish(self, run: RunResult) -> None:
         self.stdout.close()

@@ -28,7 +28,7 @@ async def run_through_loop(loop: MainLoop, request: RunRequest, arguments: Json,
     is_the_same = "".join(raw.decode(errors="replace").split()) == "".join(said.split())  # a core may flatten it
     run.on_stdout(raw if is_the_same else said.encode(errors="replace"))
     for block in blocks:
-        run.add_item("user", run.ctx.server.redactor.mask_json(block), 0)
+        run.add_item("user", run.ctx.redactor.mask_json(block), 0)
     status = exchange.tool_status
     run.is_refused = status is None or (is_error and not status)
     run.on_exit(Ending.EXITED, 1 if run.is_refused else status, OutputEnd.WHOLE)
@@ -67,6 +67,6 @@ def _no_answer(run: RunResult, exchange: Exchange) -> Failure:
     name = run.tool.name
     if exchange.is_too_large:
         return too_large(name, MAX_MESSAGE_BYTES)
-    cause = f"the server's main loop {exchange.why_no_answer(run.ctx.server.redactor)}"
+    cause = f"the server's main loop {exchange.why_no_answer(run.ctx.redactor)}"
     happened = "did not run, because" if exchange.tool_output is None else "ran, but"
     return Failure("internal_error", (f"{name} {happened} {cause}\n{SERVER_FAULT}",), cause)

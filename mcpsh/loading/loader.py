@@ -58,7 +58,7 @@ class Loader:
                 await loaded.shell.close()
                 raise ScriptError(*loaded.spec.errors)
         except ScriptError as error:
-            mask = self._redactor.mask
+            mask = Redactor(self._redactor, for_stderr=True).mask
             masked = (Diagnostic(where, mask(cause), mask(fix)) for where, cause, fix in error.diagnostics)
             raise ScriptError(*masked) from None
         return loaded
@@ -82,6 +82,9 @@ class Loader:
                 try:
                     manifest = await shell.wait_until_loaded()
                 finally:
+                    for said in shell.backlog:
+                        if not isinstance(said, str) and said.helper == "mcp_secret":
+                            self._redactor.add(*(value.decode(errors="replace") for value in said.arguments))
                     if shell.backlog:  # if the load failed, this is the likelier cause
                         await in_thread(_check_sourced_files_parse, shell)
                 sources, is_legacy = await in_thread(_read_sources, source, shell, manifest, as_legacy is None)

@@ -19,7 +19,7 @@ from mcpsh.script.specs import ScriptSpec, ToolSpec
 from mcpsh.shell.errors import bash_error_pattern
 from mcpsh.shell.manifest import Manifest
 from mcpsh.shell.process import BashProcess
-from mcpsh.shell.request import setup_code
+from mcpsh.shell.request import setup_code, watching_code
 from mcpsh.wire.content import is_textual
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 Number = TypeVar("Number", int, float)
 _ERREXIT = r"\bset\b.*\s(?:-[a-zA-Z]*e|errexit)"
+_SETS_ANY_VARIABLE = r"(?m)(?:^[ \t]+|[{(;&|] *|then |else |do )(?:source|\.|eval)\s"  # below the top level
 _MAX_WHOLE_OUTPUT = 2**30  # so that a tool that prints for ever cannot take all the memory
 
 
@@ -128,6 +129,16 @@ class LoadedScript:
         return {*self.manifest.traits, *["errexit"] * uses_errexit, *["rows"] * uses_rows}
 
     @cached_property
+    def assigned_secrets(self) -> list[str]:
+        """The secret settings to which a call may give another value. Watching them slows each command a little."""
+        names = sorted({env.name for env in self.spec.env if env.secret})
+        if self.manifest.is_bash_3 and self.mentions("PIPESTATUS"):  # which the trap would overwrite
+            return []
+        if names and self.mentions(_SETS_ANY_VARIABLE):
+            return names
+        return [name for name in names if self.mentions(rf"(?<![\w${{]){name}\b|\{{{name}:?=")]
+
+    @cached_property
     def bash_error(self) -> re.Pattern[str]:
         """A pattern for what bash itself says about this script."""
         sourced_later = {name for source in self.sources.values() for name in source.sourced_names()}
@@ -203,6 +214,7 @@ class Tool:
         self.exports = {env.name: self.settings[env.name] for env in spec.env if env.name not in held}
         function, merges = "eval" if spec.wrapper else spec.function, self.limits.stderr == "merge"
         self.setup = setup_code(function, held, script.traits, merges, script.config.trace)
+        self.setup += watching_code(script.assigned_secrets)
         self.owner_scopes = " ".join(script.spec.scopes)
         self.prints_text = is_textual(spec.mime_type or "text/plain")
         self._missing = script.missing_for(spec)

@@ -18,6 +18,7 @@ JSON_TYPES = {
 QUESTION_KEYS = ("default", "min", "max", "pattern", "enum", "format")
 FIELD_KEYS = (*QUESTION_KEYS, "root", "header")
 KEYS = (*FIELD_KEYS, "flag", "off-flag", "items")
+_SECRET = r"secret(?:=true)?(?:\s+|$)"
 _ITEM_STYLES = ("repeat", "list", "comma")
 BOUNDS = {
     "string": ("minLength", "maxLength"),
@@ -56,13 +57,14 @@ class Param(NamedTuple):
     flag: str | None = None  # its option in MCP_ARGV
     off_flag: str | None = None  # its option when it is false
     items: str = "repeat"  # how the items of an array follow its flag
+    is_secret: bool = False
 
 
 def parse(words: str, known: Collection[str] = KEYS) -> Param:
     name, kind, rest = [*words.split(None, 2), "", "", ""][:3]
     if not kind:
         raise ParseError("the tag needs a name and a type", "Write NAME TYPE, as in `@param city string The city`.")
-    keys, description = split_keys(rest, known)
+    keys, description = split_keys(rest, known, secret=_SECRET if known is KEYS else "")
     return build(name, kind, keys, description)
 
 
@@ -82,13 +84,19 @@ def for_a_form(name: str, type_word: str, keys: Mapping[str, str]) -> Param:
     return field
 
 
-def split_keys(words: str, known: Collection[str], expands: str = "") -> tuple[dict[str, str], str]:
+def split_keys(words: str, known: Collection[str], expands: str = "", secret: str = "") -> tuple[dict[str, str], str]:
     """Split off the leading KEY=VALUE words, and return them with the text that follows.
 
-    `expands` is a pattern for the variable that the caller will expand in a value.
+    `expands` is a pattern for the variable that the caller will expand in a value. `secret` is one for the word
+    that may stand among the keys, and that then counts as the key `secret`.
     """
     keys: dict[str, str] = {}
-    while found := re.match(_KEY_VALUE, words if words.isascii() else re.sub(_CURLED_VALUE, _straightened, words)):
+    while True:
+        if secret and "secret" not in keys and (mark := re.match(secret, words)):
+            keys["secret"], words = "", words[mark.end() :]
+        found = re.match(_KEY_VALUE, words if words.isascii() else re.sub(_CURLED_VALUE, _straightened, words))
+        if not found:
+            break
         key = found[1].lower()
         value = next(value for value in found.groups()[1:] if value is not None)
         if key not in known:
@@ -151,7 +159,10 @@ def build(name: str, type_word: str, keys: Mapping[str, str], description: str) 
         schema["description"] = description
     required = not name.endswith("?") and "default" not in keys
     param = Param(name.removesuffix("?"), kind, is_array, required, schema, keys.get("root"))
-    return _with_options(param, keys)
+    if "secret" in keys and (kind == "boolean" or keys.keys() & {"default", "enum", "header"}):
+        fix = "Remove that, or the word secret. If it is only text, start it with a capital letter."
+        raise ParseError("a secret cannot be a boolean, or have default=, enum= or header=, which show its value", fix)
+    return _with_options(param._replace(is_secret="secret" in keys), keys)
 
 
 def _with_options(param: Param, keys: Mapping[str, str]) -> Param:

@@ -90,6 +90,10 @@ class ToolSpec(NamedTuple):
         return [each.at(self.where) for each in errors + (self.output.withheld_patterns() if self.output else [])]
 
     @property
+    def has_secret_params(self) -> bool:
+        return any(param.is_secret for param in self.params)
+
+    @property
     def is_read_only(self) -> bool:
         return self.annotations.get("readOnlyHint") is True
 

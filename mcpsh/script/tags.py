@@ -261,11 +261,9 @@ def _env_tag(draft: Draft, tag: Tag) -> None:
     if not params.IDENTIFIER.fullmatch(bare) or bare.startswith("MCPSH_"):
         fix = "Write @env NAME [default=VALUE] [secret] TEXT. MCPSH_ names are the host's own."
         raise ParseError(f"{name!r} cannot be the name of a setting", fix)
-    before = re.match(_SECRET, rest)
-    keys, rest = params.split_keys(rest[before.end() :] if before else rest, ["default"], _HOME)
-    after = re.match(_SECRET, rest)
+    keys, rest = params.split_keys(rest, ["default"], _HOME, _SECRET)
     word = rest.partition(" ")[0].rstrip(",.:;")
-    if not after and word.islower() and word != "secrets" and text.nearest(word, ["secret"], 0.8):
+    if "secret" not in keys and word.islower() and word != "secrets" and text.nearest(word, ["secret"], 0.8):
         raise ParseError(f"{word!r} does not mark a secret", "Write secret, or start the text with a capital letter.")
     default = keys.get("default")
     if default:
@@ -273,7 +271,7 @@ def _env_tag(draft: Draft, tag: Tag) -> None:
     required = not name.endswith("?") and default is None
     draft.claim(tag, bare)
     draft.settings.add(bare)
-    setting = Env(bare, required, default, bool(before or after), rest[after.end() :] if after else rest, tag.where)
+    setting = Env(bare, required, default, "secret" in keys, rest, tag.where)
     draft.set(env=(*draft.tool.env, setting))
 
 

@@ -120,7 +120,7 @@ async def _call(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success
             raise _step_up_error(ctx, outcome)
         return outcome
     if isinstance(outcome, Elicitation):
-        requests = {key: question.request(server.redactor) for key, question in outcome.open.items()}
+        requests = {key: question.request(ctx.redactor) for key, question in outcome.open.items()}
         result: Json = {"resultType": "input_required", "inputRequests": requests}
     else:
         from mcpsh.server import jobs

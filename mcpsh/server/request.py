@@ -98,7 +98,7 @@ class RequestContext(CallContext):
             }
         answers = {}
         for key, question in questions.items():
-            result = await self.send_request(question.request(self.server.redactor))
+            result = await self.send_request(question.request(self.redactor))
             if not isinstance(result, dict) or not await question.read(result):
                 message = "A question got no valid answer, so the call did not finish. Ask the user how to go on."
                 raise Failed(Failure("user_action_required", (message,)))

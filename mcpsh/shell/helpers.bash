@@ -84,12 +84,23 @@ __mcpsh_assign_answer() {
 
 # Define every helper to pass its arguments on. Those that do more are defined again below.
 __mcpsh_helpers='mcp_ask mcp_attach mcp_fail mcp_link mcp_log mcp_message mcp_notify mcp_progress mcp_request'
-__mcpsh_helpers+=' mcp_rows mcp_set mcp_supports'
+__mcpsh_helpers+=' mcp_rows mcp_secret mcp_set mcp_supports'
 for __mcpsh_name in $__mcpsh_helpers; do
   eval "$__mcpsh_name"'() { __mcpsh_next_message; __mcpsh_post "$@"; } 2>/dev/null'
 done
 
 mcp_supports() { [[ " $__mcpsh_capabilities " == *" ${1-?} "* ]]; } 2>/dev/null
+
+# Output takes another way to the host, and could overtake the message. So wait until the host has taken that.
+mcp_secret() {
+  __mcpsh_next_message
+  __mcpsh_post "$@"
+  [[ $__mcpsh_message != lost ]] || { __mcpsh_stop_parents; builtin exit 1; }
+  while [[ -e $__mcpsh_folder/message-$__mcpsh_message ]]; do builtin command -p sleep 0.001 || builtin :; done
+} 2>/dev/null
+
+# The DEBUG trap has found that secret settings have changed: ALL_JOINED VALUE… LAST_WORD. "$_" keeps its value.
+__mcpsh_on_new_secrets() { __mcpsh_secrets=$1; mcp_secret "${@:2:$#-2}"; }
 
 # Only the shell that runs a pipeline learns how its commands ended. So mcp_rows signals the worker, whose trap runs
 # just after the pipeline. A subshell has no such trap, and ignores that signal.

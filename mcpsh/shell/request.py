@@ -87,6 +87,16 @@ def setup_code(function: str, settings: Iterable[str], traits: Collection[str], 
     return code + "; exec 2>&1" * merge_stderr
 
 
+def watching_code(secrets: Collection[str]) -> str:
+    """Return setup code that passes each new value of these variables to `mcp_secret`, before the next command runs."""
+    if not secrets:
+        return ""
+    values = [f'"${{{name}-}}"' for name in secrets]
+    joined = "/".join(values)
+    check = f'[[ {joined} == "$__mcpsh_secrets" ]] || __mcpsh_on_new_secrets {joined} {" ".join(values)} "$_"'
+    return f"; __mcpsh_secrets={joined}; builtin set -T; builtin trap '{{ {check}; }} 2>/dev/null' DEBUG"
+
+
 def encode_request(request: RunRequest, scratch: str) -> tuple[bytes, int]:
     """Return the content of a request file, and how many of its lines come before the arrays.
 

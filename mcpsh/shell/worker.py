@@ -196,7 +196,8 @@ class Run:
 
     def on_message(self, message: HelperMessage) -> None:
         """Pass on a helper's message, after the output that came before it."""
-        self.slot.output_is_held()
+        if message.helper != "mcp_secret":  # the tool has gone on, and may have printed the value already
+            self.slot.output_is_held()
         self._on_message(message)
 
     def on_stopping(self) -> None:

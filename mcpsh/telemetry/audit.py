@@ -84,4 +84,5 @@ class Audit:
 
 def _about(call: CallContext | CallRecord) -> Json:
     caller = call.caller
-    return {"caller": caller.name, **caller.origin._asdict(), call.kind: call.name, "arguments": call.arguments}
+    arguments = call.masked_arguments if isinstance(call, CallContext) else call.arguments
+    return {"caller": caller.name, **caller.origin._asdict(), call.kind: call.name, "arguments": arguments}

@@ -1,12 +1,16 @@
 """Secrets stay out of results and logs, and no text forges a log line."""
 
+import base64
 import json
+import os
 import sys
 
 import pytest
 
+from tests.support import needs
 from tests.support.commands import mcpsh
-from tests.support.servers import KIT, SECRET, Stdio
+from tests.support.sandboxes import web_server
+from tests.support.servers import KIT, SECRET, Stdio, accept
 
 
 @pytest.mark.parametrize(
@@ -59,3 +63,98 @@ def test_a_secret_as_real_programs_spell_it(code):
 def test_a_secret_that_a_client_sends_is_not_repeated(kit):
     replies = [kit.call("book", numTickets=SECRET), kit.error("tools/call", name=SECRET)]
     assert SECRET not in json.dumps([replies, kit.record_of(replies[0]), kit.logged(outcome="unknown_tool")])
+
+
+OBTAINING = """
+# @env LATER? secret  Set by a call
+
+mcp_secret top-level-value
+echo top-level-value 'Authorization: Bearer undeclared'
+
+# @param code string
+tool_run() { eval "$code"; }
+
+# @param code string
+# @progress lines
+tool_lines() { eval "$code"; }
+
+# @param user     string
+# @param password string max=200 secret  Theirs
+# @param pin?     integer secret
+# @confirm Sign {user} in with {password} and {pin}?
+tool_sign_in() { echo "$user $password $pin ${#password} $1"; printf %s "$user:$password" | base64 >&2; false; }
+"""
+
+
+@pytest.fixture(scope="module", params=["program", "model"])
+def obtaining(request, tmp_path_factory, bash):
+    folder = tmp_path_factory.mktemp("obtaining")
+    (folder / "tools.sh").write_text(OBTAINING)
+    flags = ["--audience", request.param, "--bash", bash, "--log-level", "debug", "--audit-log", folder / "audit"]
+    with Stdio(folder / "tools.sh", *flags) as server:
+        server.audit = folder / "audit"
+        yield server
+
+
+def all_said(server, result):
+    """A failed call's result, with the logs up to its end."""
+    server.record_of(result)
+    return json.dumps([result, server.log(), server.notifications("notifications/progress")]) + server.audit.read_text()
+
+
+@pytest.mark.parametrize(
+    "obtain",
+    [
+        'value=$(cat "$file"); mcp_secret other-value "$value"',
+        'value=$(set -x; value=$(<"$file"); mcp_secret "$value"; echo "$value")',
+        'LATER=$(cat "$file"); value=$LATER',
+        'local LATER; read -r LATER <"$file"; value=$LATER; unset LATER',
+        'value=$(LATER=$(cat "$file"); echo "$LATER")',
+    ],
+)
+def test_a_value_that_a_call_obtains_is_masked_from_then_on(obtaining, obtain, write):
+    value = os.urandom(12).hex()
+    file = write(value, "token")
+    code = f'file={file}; {obtain}; echo "<$value>"; seq 300; mcp_log error "$value"; echo "$value" >&2; exit 1'
+    result = obtaining.result("tools/call", name="lines", arguments={"code": code}, _meta={"progressToken": 1})
+    assert "<***>" in result.texts[0] and value not in all_said(obtaining, result)
+    assert obtaining.run(f"cat {file}").text == "***"
+
+
+def test_watching_a_secret_setting_leaves_the_shell_as_it_was(write, bash):
+    code = 'LATER=x1y2z3 && echo last; echo "$_"; false; echo "$?"; (exit 3) | true; echo "${PIPESTATUS[*]}"'
+    script = write(f"# @env LATER? secret\n\ntool_run() {{ {code}; }}")
+    assert mcpsh("call", script, "run", "--bash", bash).stdout == "last\nlast\n1\n3 0\n"
+
+
+def test_top_level_code_can_name_a_secret(obtaining):
+    assert obtaining.logged(message="script")["text"] == "*** Authorization: Bearer ***"
+
+
+def test_a_secret_argument_shows_nowhere_and_masks_only_its_own_call(obtaining):
+    asked = []
+
+    def confirm(question):
+        asked.append(question["params"]["message"])
+        return accept(confirm=True)
+
+    arguments = {"user": "ada", "password": 'open "sesame"', "pin": 975319}
+    result = obtaining.converse(confirm, name="sign_in", arguments=arguments)
+    assert asked == ["Sign ada in with *** and ***?"] and "ada *** *** 13" in result.texts[0]
+    too_long, misnamed = (obtaining.call("sign_in", user="a", **{name: "sesame" * 50}) for name in ("password", "pass"))
+    said = "".join(all_said(obtaining, each) for each in (result, too_long, misnamed))
+    assert "sesame" not in said and "975319" not in said and base64.b64encode(b"ada:open").decode()[:10] not in said
+    assert obtaining.run("echo $((975318 + 1))").text == "975319"
+
+
+@pytest.mark.parametrize("tool", ["run", "merged"])
+def test_a_verbose_curl_gives_nothing_away(kit, model, tool):
+    needs.program("curl")
+    with web_server() as site:
+        curl = f"curl -sv --noproxy '*' http://127.0.0.1:{site.server_port}"
+        code = f"""{curl} -u "bot:$KIT_SECRET" -H "X-Copy: $(printf "bot:$KIT_SECRET" | base64)"
+                   {curl} -H "Authorization: Bearer never-$((6 * 7))"; false"""
+        for server in (kit, model):
+            result = server.run(code, tool)
+            said = json.dumps([result, server.record_of(result)])
+            assert "Bearer ***" in said and "X-Copy: ***" in said and "never-42" not in said and "Ym90Omh1" not in said

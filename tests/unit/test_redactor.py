@@ -1,6 +1,9 @@
 """A secret is masked however it is spelt, and wherever output is cut."""
 
+import base64
+import html
 import json
+import re
 import shlex
 import subprocess
 from urllib.parse import quote, quote_plus
@@ -9,7 +12,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mcpsh.base.redactor import Redactor
+from mcpsh.base.redactor import MaskedStream, Redactor
 from mcpsh.calls.output import Capture
 
 SECRETS = st.text(st.sampled_from("aZ07/+=%&-_ '\"\\$!\n\té€😀5Cu"), min_size=1, max_size=12).map("k{}y".format)
@@ -90,3 +93,95 @@ def test_a_cut_leaves_no_part_of_a_secret(encode, padding, limit, chunk):
         capture.feed(data[start : start + chunk])
     head, _, tail = capture.text().split("\n") if capture.text().count("\n") == 2 else (*capture.text().split("\n"), "")
     assert set(head + tail) <= {".", "*"}
+
+
+BOTH_BASE64 = [base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes]
+WRITINGS = [str, quote, json.dumps, lambda text: text.replace("\n", "\r\n    ")]
+
+
+@given(
+    st.text("abcnrXYZ019?>~é", min_size=8, max_size=400),
+    st.integers(0, 70),
+    st.sampled_from([*BOTH_BASE64, lambda data: data.hex().encode(), lambda data: data.hex(" ").upper().encode()]),
+    st.sampled_from(WRITINGS),
+    st.integers(1, 200),
+)
+def test_an_encoded_secret_at_any_alignment_and_in_any_pieces(secret, offset, encode, write, size):
+    text = encode(bytes(offset) + secret.encode() + bytes(9)).decode()
+    if "%" in write(text) and re.search(r"\s", text):
+        return  # nobody puts wrapped lines in a URL
+    pieces, text = [], write(text)
+    stream = MaskedStream(redactor_of(secret), pieces.append)
+    for start in range(0, len(text), size):
+        stream.feed(text[start : start + size])
+    stream.close()
+    for masked in ("".join(pieces), redactor_of(secret).mask(text)):
+        # What is left of the padding is A and 0. One character at each end has bits of both.
+        assert "***" in masked and len(re.sub(r"[A0=*\s\"]|\\n|%3D", "", masked)) <= 2, masked
+
+
+@pytest.mark.parametrize(
+    ("secret", "text", "masked"),
+    [
+        (
+            "postgres://app:p%40ss-word@db/shop?ssl=1",
+            "postgres://app:p%40ss-word@db p@ss-word",
+            "postgres://app:***@db ***",
+        ),
+        ("https://a.example/x?sv=2020&sig=c2ln%2Bbm", "sig c2ln+bm of 2020", "sig *** of 2020"),
+        ("https://hooks.example/T01/B02/aB3dEfGhIjKlMnOpQrStUvWx", "to /B02/aB3dEfGhIjKlMnOpQrStUvWx", "to /B02/***"),
+        ('{"user":"admin","password":"a \\"b\\" c"}', '"admin",\n "a \\"b\\" c" a "b" c', '"admin",\n "***" ***'),
+        ('{"private_key":"line one!\\nline two!"}', "  line two!", "  ***"),
+        ("Server=db;User=sa;Password=Str0ng!", "db refused sa with Str0ng!", "db refused sa with ***"),
+        ("bot:hunter22", "bot has hunter22", "bot has ***"),
+        ("Bearer abc123xyz", "abc123xyz", "***"),
+        ("a<b&c'd/e", html.escape("a<b&c'd/e").replace("/", "&#47;"), "***"),
+        ("5cafe-s3cret", "100%5cafe-s3cret", "100%***"),
+        (
+            "k/" + "/".join(map(str, range(300))),
+            "<" + quote("k/" + "/".join(map(str, range(300))), safe="") + ">",
+            "<***>",
+        ),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_the_parts_of_a_compound_secret_and_other_spellings(secret, text, masked):
+    assert redactor_of(secret).mask(text) == masked
+
+
+@pytest.mark.parametrize(
+    ("line", "masked"),
+    [
+        ("> Authorization: Bearer abc.def\r\n> Host: a", "> Authorization: Bearer ***\r\n> Host: a"),
+        ("* [HTTP/2] [1] [authorization: token abc]", "* [HTTP/2] [1] [authorization: token ***]"),
+        ("+ curl -H 'PRIVATE-TOKEN: abc' url", "+ curl -H 'PRIVATE-TOKEN: ***' url"),
+        ("{'X-Api-Key': 'abc', 'Accept': 'b'}", "{'X-Api-Key': '***', 'Accept': 'b'}"),
+        ('> Authorization: Digest user="a", response="b"', "> Authorization: ***"),
+        ("< Set-Cookie: id=abc; Secure", "< Set-Cookie: ***"),
+        ("cannot reach https://bot:abc@host/x", "cannot reach https://bot:***@host/x"),
+        ("error: invalid token: expired", "error: invalid token: expired"),
+    ],
+)
+def test_credentials_that_nobody_declared_are_masked_only_in_stderr(line, masked):
+    assert (Redactor(for_stderr=True).mask(line), Redactor().mask(line)) == (masked, line)
+
+
+def test_a_server_remembers_only_the_latest_long_values():
+    server = Redactor()
+    first = Redactor(server)
+    first.remember("pin")
+    first.remember("the-first")
+    assert Redactor(server).mask("pin the-first") == "pin ***"
+    for number in range(256):
+        Redactor(server).remember(f"value-{number:03}")
+    assert (server.mask("the-first value-000"), first.mask("pin the-first")) == ("the-first ***", "*** ***")
+
+
+def test_a_secret_of_several_lines_is_whole_in_a_stream_that_holds_back_nothing_else():
+    pieces = []
+    stream = MaskedStream(redactor_of("one\ntwo"), pieces.append)
+    for piece in ("zero\n", "one\n", "two\n"):
+        stream.feed(piece)
+    assert pieces == ["zero\n"]
+    stream.close()
+    assert "".join(pieces) == "zero\n***\n"
