@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -48,23 +47,30 @@ def replace_with_backup(path: Path, content: bytes) -> Path | None:
     return backup
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replace the file, keeping its mode and owner. A new file is private, as it may come to hold secrets."""
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            if path.exists():
-                old = path.stat()
-                os.fchmod(descriptor, old.st_mode & 0o777)
-                with suppress(PermissionError):
-                    os.fchown(descriptor, old.st_uid, old.st_gid)
-            os.fsync(descriptor)
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Replace the file, keeping its mode and owner. A new file is private by default, as it may hold secrets."""
+    temporary = path.with_name(f".mcpsh-{os.urandom(8).hex()}")
+    with _cleanup_stack() as undo, _open_new(temporary, 0o600 if path.exists() else mode) as file:
+        undo.callback(temporary.unlink, missing_ok=True)
+        file.write(content)
+        file.flush()
+        with suppress(FileNotFoundError, PermissionError):
+            old = path.stat()
+            os.fchmod(file.fileno(), old.st_mode & 0o777)
+            os.fchown(file.fileno(), old.st_uid, old.st_gid)
+        os.fsync(file.fileno())
         os.replace(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
-        raise
+
+
+@contextmanager
+def reporting_errors(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a McpshError."""
+    try:
+        yield
+    except FileExistsError as error:
+        raise _exists_error(error.filename) from None
+    except OSError as error:
+        raise McpshError(f"cannot write {path}: {error.strerror}", "Choose a folder that you may write to.") from None
 
 
 @contextmanager
@@ -77,7 +83,7 @@ def _cleanup_stack() -> Iterator[ExitStack]:
 
 
 def _create_script(path: Path, content: str, undo: ExitStack) -> None:
-    try:
+    with reporting_errors(path):
         for folder in reversed(path.parents):
             if not folder.is_dir():
                 folder.mkdir()
@@ -85,11 +91,6 @@ def _create_script(path: Path, content: str, undo: ExitStack) -> None:
         with _open_new(path, 0o777) as file:
             undo.callback(path.unlink, missing_ok=True)
             file.write(content.encode())
-    except FileExistsError as error:
-        raise _exists_error(error.filename) from None
-    except OSError as error:
-        fix = "Choose a folder that you may write to."
-        raise McpshError(f"cannot write {path}: {error.strerror}", fix) from None
 
 
 def _exists_error(path: Path) -> McpshError:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import click
 
 from mcpsh.authoring import bundle
+from mcpsh.authoring.bundle.archive import is_bundle
 from mcpsh.authoring.bundle.contents import BundleContents
 from mcpsh.authoring.install import LocalServer, RemoteServer, client_file, clients, find_entries
 from mcpsh.authoring.install.client_file import ClientFile
@@ -69,7 +70,7 @@ def install_command(
     scripts, registry = inspect_scripts(server.config) if config.scripts else ([], None)
     given_name, name = name, client.name_for(name or (registry.name if registry else str(urlsplit(url).hostname)))
     fresh = server.draft(scripts, {})
-    snippet = client_file.snippet(client.table, name, fresh.content, client.is_toml)
+    snippet = client_file.snippet(client, name, fresh.content)
     if only_prints or not target.file:
         click.echo(snippet)
         if not target.file:
@@ -77,7 +78,7 @@ def install_command(
             _advise([f"Paste this into {client.on_windows}. Or give that file's path with --config.", *fresh.advice])
         return
     try:
-        file = ClientFile.of(target)
+        file = ClientFile(target)
         if name not in file.servers:  # the server may be there under another name
             name = _only_entry(target, find_entries(target, file.servers, config.paths, url), given_name) or name
         old = file.servers.get(name, {})
@@ -119,7 +120,7 @@ def uninstall_command(
         fix = f"Give its file with --config. It is {target.client.on_windows}."
         raise McpshError(f"{client_name} runs on Windows, outside WSL", fix)
     try:
-        file = ClientFile.of(target)
+        file = ClientFile(target)
         found = find_entries(target, file.servers, [script.resolve() for script in scripts], url)
         if entry := _only_entry(target, found, name):
             _save(target.file, file, file.without_server(entry), f"Removed {entry} from", client_name)
@@ -207,7 +208,12 @@ def bundle_command(
     contents = BundleContents(config, scripts, include, exclude)
     bundle.verify(config, contents, scripts, lambda moved: load_scripts(moved, Redactor()))
     output = output or Path(f"{plain_name(registry.name)}.mcpb")
-    bundle.write_bundle(output, config, given, scripts, registry, contents, author)
+    if os.path.lexists(output) and not is_bundle(output):
+        raise McpshError(f"{output} already exists, and is no bundle", "Choose another name with -o, or move it away.")
+    packed = bundle.pack(config, given, scripts, registry, contents, author)
+    with files.reporting_errors(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(output, packed, mode=0o666)
     click.echo(f"Wrote {output}, with mcpsh {__version__} and:")
     for file in contents.files:
         click.echo(f"  {file.relative_to(contents.root)}")
@@ -217,7 +223,5 @@ def bundle_command(
         terminal.remark(f"--exclude {text.one_line(str(path))} matches nothing. Check the list above.", "yellow")
     for name in options.set_only_in_environment():
         terminal.remark(f"{variable(name)} is set here, but does not hold for the bundle.", "yellow")
-    if programs := dict.fromkeys(
-        name for script in scripts for name in script.spec.requires if not name.startswith(".")
-    ):
-        click.echo(f"Whoever installs it needs: {', '.join(programs)}.")
+    if programs := [name for script in scripts for name in script.spec.requires if not name.startswith(".")]:
+        click.echo(f"Whoever installs it needs: {', '.join(dict.fromkeys(programs))}.")

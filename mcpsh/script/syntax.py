@@ -127,6 +127,12 @@ def variables_read(root: Node) -> Iterator[tuple[str, Node]]:
             yield text_of(node), node
 
 
+def variable_in(word: Node | None) -> str | None:
+    """Return the variable's name, if the word is one variable and nothing else."""
+    found = re.fullmatch(r'"?\$(?:(\w+)|\{(\w+)(?::?-|:?\?[^}]*)?\})"?', text_of(word).strip())
+    return found[1] or found[2] if found else None
+
+
 def variables_assigned(root: Node) -> set[str]:
     names = {name_of(node) for node in find(root, "variable_assignment")}
     for node in find(root, "declaration_command", "for_statement"):
@@ -219,14 +225,9 @@ class SyntaxTree:
             dict.fromkeys(name for name, _ in commands_run(self.functions[function].node) if name in self.functions)
         )
 
-    def external_commands(self) -> dict[str, Location]:
-        """Return each command that is not one of the script's functions, and where it is first run."""
-        found: dict[str, Location] = {}
-        for path, root in self.roots.items():
-            for name, command in commands_run(root):
-                if name not in self.functions:
-                    found.setdefault(name, Location(path, line_of(command)))
-        return found
+    def external_commands(self) -> set[str]:
+        """Return the commands that are not functions of the script."""
+        return {name for root in self.roots.values() for name, _ in commands_run(root)} - self.functions.keys()
 
 
 def _split(root: Node) -> Iterator[tuple[Node, str]]:

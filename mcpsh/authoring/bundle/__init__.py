@@ -62,16 +62,15 @@ def verify(
         raise McpshError(heading, f"{fix}\n{details}")
 
 
-def write_bundle(
-    output: Path,
+def pack(
     config: Config,
     given: Mapping[str, list[str]],
     scripts: list[LoadedScript],
     registry: Registry,
     contents: BundleContents,
     author: str | None,
-) -> None:
-    """Write the bundle to `output`. `given` has the flags of the command line."""
+) -> bytes:
+    """Return the bundle's bytes. `given` has the flags of the command line."""
     owner = McpServer(config).owner
     tools = [tool for tool in registry.tools.values() if not owner.refusal(tool)]
     described = archive.build_manifest(registry, scripts, tools, _user_settings(config, scripts), author)
@@ -85,7 +84,7 @@ def write_bundle(
     }
     if icon := archive.manifest_icon(registry):
         files[archive.ICON] = icon
-    archive.write_zip(output, files, programs={name for file, name in names.items() if os.access(file, os.X_OK)})
+    return archive.zipped(files, programs={name for file, name in names.items() if os.access(file, os.X_OK)})
 
 
 def _start_folder(config: Config, contents: BundleContents) -> Path:
@@ -100,12 +99,8 @@ def _start_folder(config: Config, contents: BundleContents) -> Path:
 def _serve_arguments(config: Config, given: Mapping[str, list[str]]) -> list[str]:
     flags = ({} if "audience" in config.in_file else {"--audience": ["--audience", "model"]}) | dict(given)
     paths = [f"./{os.path.relpath(path, config.cwd.resolve())}" for path in config.paths]
-    return [
-        *paths,
-        "--cwd",
-        ".",
-        *(word for name, words in flags.items() if name not in _LOAD_ONLY_FLAGS for word in words),
-    ]
+    kept = (word for name, words in flags.items() if name not in _LOAD_ONLY_FLAGS for word in words)
+    return [*paths, "--cwd", ".", *kept]
 
 
 def _user_settings(config: Config, scripts: list[LoadedScript]) -> list[Env]:

@@ -1,11 +1,11 @@
-"""Writes a bundle's zip file, with its manifest and a copy of mcpsh. The same files give the same bytes."""
+"""Makes a bundle's zip file, with its manifest and a copy of mcpsh. The same files give the same bytes."""
 
 import base64
+import io
 import json
-import os
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -34,28 +34,17 @@ _PNG = "data:image/png;base64,"
 MANIFEST = "manifest.json"
 
 
-def write_zip(path: Path, files: Mapping[str, bytes], programs: Collection[str]) -> None:
-    """Write the files atomically, with `programs` executable. This replaces an earlier bundle, but no other file."""
-    if os.path.lexists(path) and not _is_bundle(path):
-        raise McpshError(f"{path} already exists, and is no bundle", "Choose another name with -o, or move it away.")
-    unfinished = path.with_name(f".mcpsh-{os.getpid()}.mcpb")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with zipfile.ZipFile(unfinished, "x") as archive:
-            for name, content in sorted(files.items()):
-                member = zipfile.ZipInfo(name)
-                member.external_attr = (0o100755 if name in programs else 0o100644) << 16
-                archive.writestr(member, content, zipfile.ZIP_DEFLATED)
-        os.replace(unfinished, path)
-    except OSError as error:
-        fix = "Choose a folder that you may write to, with -o."
-        raise McpshError(f"cannot write {path}: {error.strerror}", fix) from None
-    finally:
-        with suppress(OSError):
-            unfinished.unlink()
+def zipped(files: Mapping[str, bytes], programs: Collection[str]) -> bytes:
+    """Return a zip file of the files, with `programs` executable."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in sorted(files.items()):
+            member = zipfile.ZipInfo(name)
+            member.external_attr = (0o100755 if name in programs else 0o100644) << 16
+            archive.writestr(member, content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
 
 
-def _is_bundle(path: Path) -> bool:
+def is_bundle(path: Path) -> bool:
     with suppress(OSError, zipfile.BadZipFile):
         if path.is_file():
             with zipfile.ZipFile(path) as archive:
@@ -146,20 +135,14 @@ def _pyproject(extras: Collection[str]) -> str:
     except metadata.PackageNotFoundError:
         fix = "Install it with pip, from a path or a git URL."
         raise McpshError("this mcpsh is not installed, so what it needs is unknown", fix) from None
+    declared = [(*_EXTRA_MARKER.split(each), None)[:2] for each in installed.requires or ()]
     too_new = _FIRST_PYTHON_WITHOUT_NONO if "sandbox" in extras else _FIRST_PYTHON_UNTESTED
     project = {
         "name": _DISTRIBUTION,
         "version": base.__version__,
         "requires-python": f"{installed.metadata['Requires-Python']},<{too_new}",
-        "dependencies": list(_requirements(installed.requires or [], extras)),
+        "dependencies": [requirement for requirement, extra in declared if not extra or extra in extras],
     }
     building = {"requires": ["hatchling"], "build-backend": "hatchling.build"}
     wheel = {"hatch": {"build": {"targets": {"wheel": {"packages": ["src/mcpsh"]}}}}}
     return tomlkit.dumps({"project": project, "build-system": building, "tool": wheel})
-
-
-def _requirements(declared: list[str], extras: Collection[str]) -> Iterator[str]:
-    for requirement in declared:
-        extra = _EXTRA_MARKER.search(requirement)
-        if not extra or extra[1] in extras:
-            yield _EXTRA_MARKER.sub("", requirement)

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -104,11 +104,6 @@ class ScriptCode(SyntaxTree):
             ]
             for option, pattern in _SETS_OPTION.items()
         }
-
-    def own_functions(self, names: Iterable[str]) -> list[Fragment]:
-        """Return these functions and all that they call, except those of libraries."""
-        fragments = (self.functions[name] for name in self.reachable(names))
-        return [each for each in fragments if each.path not in self.libraries]
 
     def _find_callees(self, function: str) -> list[str]:
         return list(dict.fromkeys(self._mentioned_in(self.functions[function].node)))

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from tree_sitter import Node
@@ -74,7 +75,7 @@ def _unserved_blocks(loaded: LoadedScript, blocks: dict[str, Block | None], code
 
 def check_parameters(tools: list[ToolSpec], blocks: Mapping[str, Block | None], code: ScriptCode) -> Iterator[Finding]:
     """Report parameters that are undescribed, unused, shadowed or tested in the wrong way."""
-    reads = _ParameterReads(tools, code)
+    reads_of = cache(lambda function: _names_read(code.functions[function].node))
     for tool in (tool for tool in tools if tool.params):
         block = blocks.get(tool.function)
         tags = {re.split(r"\W", tag.text)[0]: tag.where for tag in (block.tags if block else ()) if tag.name == "param"}
@@ -84,11 +85,12 @@ def check_parameters(tools: list[ToolSpec], blocks: Mapping[str, Block | None], 
         function = code.functions[tool.function]
         flags = {param.name for param in tool.params if param.flag or param.off_flag}
         hidden = dict(_shadowing_locals(tool, function))
-        unused = {param.name for param in tool.params if not reads.includes(tool.function, param.name)}
-        if reads.includes(tool.function, "MCP_ARGV"):
-            unused -= flags
+        unused = {"MCP_ARGV", *(param.name for param in tool.params)}
+        for name in code.reachable([tool.function]):
+            unused = set() if code.functions[name].node.has_error else unused - reads_of(name)
+        unused -= {"MCP_ARGV"} if "MCP_ARGV" in unused else flags
         if any(name in ("1", "@", "*") for name, _ in syntax.variables_read(function.node)):
-            unused.clear()
+            unused.clear()  # it takes its arguments from the JSON
         for name in unused - set(hidden.values()):
             use = 'Pass "${MCP_ARGV[@]}" to the program' if name in flags else f'Use "${name}"'
             cause = f"{tool.name} never uses its parameter {name}"
@@ -106,29 +108,6 @@ def _description_findings(tool: ToolSpec, tags: Mapping[str, Location]) -> Itera
         if key := _TAG_KEY.search(param.schema.get("description", "")):
             cause = f"{key[1]}= comes after the text of {param.name}, so it is only text"
             yield Finding("key-in-text", tag, cause, "Move it to just after the type.")
-
-
-class _ParameterReads:
-    """A table of the parameters that each function reads, itself or through its callees. Each name is one bit."""
-
-    def __init__(self, tools: list[ToolSpec], code: ScriptCode) -> None:
-        names = {"MCP_ARGV", *(param.name for tool in tools for param in tool.params)}
-        self._bits = {name: 1 << index for index, name in enumerate(names)}
-        self._masks = {}
-        for function in reversed(code.reachable(tool.function for tool in tools if tool.params)):
-            body = code.functions[function].node
-            self._masks[function] = (
-                -1 if body.has_error else sum(self._bits[name] for name in _names_read(body) & names)
-            )
-        before = None
-        while before != self._masks:
-            before = dict(self._masks)
-            for function in before:
-                for callee in code.callees(function):
-                    self._masks[function] |= self._masks[callee]
-
-    def includes(self, function: str, name: str) -> bool:
-        return bool(self._masks[function] & self._bits[name])
 
 
 def _names_read(body: Node) -> set[str]:

@@ -336,7 +336,7 @@ class FunctionWalker(BranchWalker):
                 self._rule_out(arguments[int(key) - 1], values[int(key) - 1].risks & ~value.risks)
 
     def _rule_out(self, argument: Word, risks: Risk) -> None:
-        if name := flow_values.variable_in(argument.node):
+        if name := syntax.variable_in(argument.node):
             self._conditions.assume({name: risks})
 
 

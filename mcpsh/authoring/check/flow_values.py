@@ -17,7 +17,7 @@ from tree_sitter import Node
 from mcpsh.base.errors import ParseError
 from mcpsh.schema import patterns
 from mcpsh.script import syntax
-from mcpsh.script.syntax import text_of
+from mcpsh.script.syntax import text_of, variable_in
 
 _ATOM = re.compile(r"\(\?(?:[:=!]|<[=!])|\{[\d,]+\}|\[\^?\]?(?:\\.|[^\]])*\]|\\.|.", re.DOTALL)
 _WINDOW = "@"  # holds "FIRST LAST": which of the numbered values are the positional parameters now
@@ -272,12 +272,6 @@ class VariableScope:
     def changes(self) -> Changes:
         """Return the changes to variables that are not local."""
         return {key: value for key, value in self._values.maps[0].items() if key not in self.locals}
-
-
-def variable_in(word: Node | None) -> str | None:
-    """Return the variable's name, if the word is one variable and nothing else."""
-    found = re.fullmatch(r'"?\$(?:(\w+)|\{(\w+)(?::?-|:?\?[^}]*)?\})"?', text_of(word).strip())
-    return found[1] or found[2] if found else None
 
 
 def tokens_of(test: Node) -> Iterator[Node]:

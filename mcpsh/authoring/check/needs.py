@@ -81,16 +81,11 @@ def _undeclared_programs(loaded: LoadedScript, code: ScriptCode) -> Iterator[Fin
     probes = _Probes(code)
     known = {*_STANDARD_COMMANDS.split(), *_KEYWORDS, *loaded.spec.requires, *functions}
     known.update(name for fragment in code.reached for name in probes.programs_in(fragment.node))
-    for fragment in (
-        fragment for fragment in code.reached if not fragment.node.has_error
-    ):  # any word may seem a command
+    parsed = (each for each in code.reached if not each.node.has_error)  # in the others, any word may seem a command
+    for fragment in parsed:
         for name, command in syntax.commands_run(fragment.node):
-            if (
-                name in known
-                or name.startswith("mcp_")
-                or probes.is_conditional(command)
-                or _has_fallback(command, functions)
-            ):
+            is_known = name in known or name.startswith("mcp_")
+            if is_known or probes.is_conditional(command) or _has_fallback(command, functions):
                 continue
             known.add(name)
             fix = f"Add `# @requires {name}`."
@@ -210,10 +205,7 @@ def _run_shellcheck(
 def _checked_lines(loaded: LoadedScript, code: ScriptCode) -> dict[Path, list[str]]:
     """Return the lines of the author's files, with the functions that are not checked blanked out."""
     files = {path: list(source.lines) for path, source in loaded.sources.items() if path not in code.libraries}
-    checked = set(code.checked)
-    for path, node, _ in (
-        fragment for fragment in code.fragments if fragment.path in files and fragment not in checked
-    ):
+    for path, node, _ in {each for each in code.fragments if each.path in files} - set(code.checked):
         first, last = line_of(node), syntax.last_line_of(node)
         if "\n".join(files[path][first - 1 : last]).strip() == text_of(node):  # it shares no line with other code
             files[path][first - 1 : last] = [":", *[""] * (last - first)]

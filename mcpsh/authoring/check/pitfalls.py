@@ -43,13 +43,10 @@ def check_pitfalls(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
 
 
 def _unparsed(spec: ScriptSpec, code: ScriptCode) -> Iterator[Finding]:
-    first_errors = {}  # one for each function and each file's top level, because one error causes more
-    for fragment in code.checked:
-        if (fragment.path, fragment.function) not in first_errors and fragment.node.has_error:
-            first_errors[fragment.path, fragment.function] = Location(
-                fragment.path, syntax.unparsable_line(fragment.node)
-            )
-    for (_, function), where in first_errors.items():
+    # One error causes more, so take only the first of each function, and of each file's top level.
+    broken = {(each.path, each.function): each.node for each in reversed(code.checked) if each.node.has_error}
+    for (path, function), node in broken.items():
+        where = Location(path, syntax.unparsable_line(node))
         cause = f"check cannot parse {function or 'the top-level code'} from about here, so it may miss faults in it"
         yield Finding("unparsed", where, cause, "Bash accepts it. Write it more plainly, or review it yourself.")
     for tool in spec.entries:
@@ -148,7 +145,8 @@ def check_failure_messages(spec: ScriptSpec, code: ScriptCode) -> Iterator[Findi
             yield Finding("failures-in-description", tool.where, cause, fix)
     yield from hidden_failures(spec, code)
     settings = {env.name for env in spec.env}
-    for function in code.own_functions(tool.function for tool in spec.entries):
+    reached = (code.functions[name] for name in code.reachable(tool.function for tool in spec.entries))
+    for function in (each for each in reached if each.path not in code.libraries):
         for message in _failure_messages(function.node):
             where = function.locate(message)
             words = text_of(message)
@@ -167,16 +165,14 @@ def hidden_failures(spec: ScriptSpec, tree: SyntaxTree) -> Iterator[Finding]:
     """Report each `return` or `exit` that follows a failure message and yet succeeds."""
     for function in filter(None, (tree.functions.get(tool.function) for tool in spec.entries)):
         for exit_command in syntax.commands(function.node, "return", "exit"):
-            printed = _printed_before(exit_command)
-            if _exit_status(exit_command) in ("0", "") and any(
-                _SOUNDS_LIKE_FAILURE.search(text_of(word)) for word in printed
-            ):
+            printed = map(text_of, _printed_before(exit_command))
+            if _succeeds(exit_command) and any(map(_SOUNDS_LIKE_FAILURE.search, printed)):
                 cause = f"`{text_of(exit_command)}` after a failure message reports a success"
                 yield Finding("hidden-failure", function.locate(exit_command), cause, "Use `return 1`, or mcp_fail.")
 
 
-def _exit_status(exit_command: Node) -> str:
-    return "".join(map(text_of, syntax.arguments_of(exit_command)))
+def _succeeds(exit_command: Node) -> bool:
+    return all(text_of(word) == "0" for word in syntax.arguments_of(exit_command))
 
 
 def _printed_before(exit_command: Node) -> list[Node]:
@@ -193,5 +189,5 @@ def _failure_messages(body: Node) -> Iterator[Node]:
     for command in syntax.commands(body, "mcp_fail"):
         yield from syntax.arguments_of(command)[1:]
     for exit_command in syntax.commands(body, "return", "exit"):
-        if _exit_status(exit_command) not in ("0", ""):
+        if not _succeeds(exit_command):
             yield from _printed_before(exit_command)

@@ -16,7 +16,7 @@ _STARTS_WITH_A_STATEMENT = (
     *("if_statement", "while_statement", "case_statement", "list", "pipeline"),
     *("negated_command", "redirected_statement", "subshell"),
 )
-# What becomes of the status of a substitution or a statement inside these
+# The nodes that ignore the status of a statement inside them, and those that take it for their own
 _DROPS_A_STATUS = (
     *("command", "declaration_command", "test_command", "process_substitution", "for_statement"),
     *("unary_expression", "binary_expression", "herestring_redirect", "heredoc_body"),
@@ -93,13 +93,7 @@ def _status_read_by(statement: Node) -> Node | None:
         if not (inner := syntax.children_of(statement)):
             return None
         statement = inner[0]
-    if statement.type in (
-        "else_clause",
-        "elif_clause",
-        "for_statement",
-        "c_style_for_statement",
-        "function_definition",
-    ):
+    if statement.type.endswith(("_clause", "for_statement", "function_definition")):
         return None
     for node in syntax.find(statement, "special_variable_name", "command_substitution", "process_substitution"):
         if node.type != "special_variable_name":

@@ -6,9 +6,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from mcpsh.authoring.install.client_file import ClientFile, EntryDraft
+from mcpsh.authoring.install.client_file import ClientFile
 from mcpsh.authoring.install.clients import ClientApp, InstallTarget
 from mcpsh.authoring.install.entry import ExistingEntry, Flags, ServerEntry, longest_call, timeout_setting
 from mcpsh.base.errors import McpshError
@@ -17,6 +18,14 @@ from mcpsh.config.resolving import Config
 from mcpsh.config.settings import NEED_HTTP, flag
 from mcpsh.loading.script import LoadedScript
 from mcpsh.shell.launch import find_bash
+
+
+class EntryDraft(NamedTuple):
+    """An entry that is ready to be written, and what to tell the user then."""
+
+    content: Json
+    advice: list[str]
+    kept: list[str]  # the flags that only the existing entry gave
 
 
 def find_entries(target: InstallTarget, servers: Json, paths: Collection[Path], url: str | None) -> list[str]:
@@ -47,10 +56,10 @@ class LocalServer:
         self.config = config._replace(environment={**config.environment, **stored})  # to load the scripts with
 
     def load_as_installed(self, name: str | None) -> None:
-        """Adopt the folder and settings of an existing entry, found by its script: only a load gives the name."""
+        """Use the folder and settings of the entry that already has this script, which may need them to load."""
         client, file = self._target.client, self._target.file
         with suppress(OSError, ValueError):  # reported later, where there is a snippet to go with it
-            for key, old in ClientFile.of(self._target).servers.items() if file else ():
+            for key, old in ClientFile(self._target).servers.items() if file else ():
                 if (not name or client.name_for(key) == client.name_for(name)) and self.matches(old):
                     self.config = ExistingEntry(old, self._target).applied_to(self.config, self._given)
                     return

@@ -5,27 +5,18 @@ import json
 import re
 import tomllib
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from mcpsh.authoring.install.clients import BOM, COMMENTS, TRAILING_COMMAS, InstallTarget
+from mcpsh.authoring.install.clients import BOM, COMMENTS, TRAILING_COMMAS, ClientApp, InstallTarget
 from mcpsh.base.jsontext import Json
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _COMMENT = rf"({_STRING})|//[^\n]*|/\*.*?\*/"
 _TRAILING_COMMA = rf"({_STRING})|,(?=\s*[}}\]])"
 _decoder = json.JSONDecoder()
-
-
-class EntryDraft(NamedTuple):
-    """An entry that is ready to be written, and what to tell the user then."""
-
-    content: Json
-    advice: list[str]
-    kept: list[str]  # the flags that only the existing entry gave
 
 
 class _Member(NamedTuple):
@@ -41,25 +32,20 @@ class ClientFile:
     What the client could not read is repaired if that loses nothing. `repairs` says how.
     """
 
-    def __init__(self, path: Path, table: str, is_toml: bool, accepts: Collection[str] = ()) -> None:
+    def __init__(self, target: InstallTarget) -> None:
+        path, table, accepts = target.replaces or target.file, target.client.table, target.client.accepts
+        assert path
         self._table = table
-        self._is_toml = is_toml
+        self._is_toml = target.client.is_toml
         self._encoding = "utf-8"
         self.repairs: list[str] = []
         self._text = self._decode(path.read_bytes() if path.exists() else b"", accepts)
         self._content = self._load(self._text)
-        if not is_toml:
+        if not self._is_toml:
             self._fit_json(accepts)
         if not isinstance(self._content, dict) or not isinstance(self._content.get(table, {}), dict):
             raise ValueError(f"it is not an object with an object under {table!r}")
         self.servers: Json = self._content.get(table, {})
-
-    @classmethod
-    def of(cls, target: InstallTarget) -> "ClientFile":
-        """Read the file of a target that has one."""
-        path, client = target.replaces or target.file, target.client
-        assert path
-        return cls(path, client.table, client.is_toml, client.accepts)
 
     def with_server(self, name: str, entry: Json) -> bytes:
         """Return the file's content with this entry added or replaced."""
@@ -83,10 +69,10 @@ class ClientFile:
         encoding = json.detect_encoding(data)  # Windows PowerShell saves UTF-16, or UTF-8 with a byte order mark
         if encoding == "utf-8-sig" and BOM in accepts:
             self._encoding = encoding
+        elif encoding == "utf-8-sig":
+            self.repairs.append(f"removed {BOM}")
         elif encoding != "utf-8":
-            self.repairs.append(
-                f"removed {BOM}" if encoding == "utf-8-sig" else f"changed {encoding[:6].upper()} to UTF-8"
-            )
+            self.repairs.append(f"changed {encoding[:6].upper()} to UTF-8")
         try:
             return data.decode(encoding)
         except UnicodeDecodeError as error:
@@ -143,10 +129,10 @@ def _update_table(table: Any, values: Json) -> None:
             table[key] = value
 
 
-def snippet(table: str, name: str, entry: Json, is_toml: bool) -> str:
+def snippet(client: ClientApp, name: str, entry: Json) -> str:
     """Return the entry as text to paste into a config file."""
-    content = {table: {name: entry}}
-    return tomlkit.dumps(content).rstrip("\n") if is_toml else json.dumps(content, indent=2, ensure_ascii=False)
+    content = {client.table: {name: entry}}
+    return tomlkit.dumps(content).rstrip("\n") if client.is_toml else json.dumps(content, indent=2, ensure_ascii=False)
 
 
 def loads(text: str) -> Any:

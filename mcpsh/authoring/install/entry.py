@@ -18,7 +18,6 @@ from mcpsh.config.resolving import Config, read_env_file
 from mcpsh.config.settings import OPTIONS, Limits, flag, variable
 from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import Env, sounds_secret
-from mcpsh.script.syntax import SyntaxTree
 
 Flags = dict[str, list[str]]  # the words of each flag, with all its repetitions
 
@@ -206,17 +205,14 @@ def _search_path(client: ClientApp, scripts: list[LoadedScript], existing: str) 
         if folder in needed or (os.path.isabs(written) and os.path.isdir(folder) and not client.expansion_in(folder))
     ]
     client.refuse_expansions(folders)
-    path = (
-        [*(folder for folder in folders if folder in needed), existing, *folders]
-        if existing
-        else folders + _SYSTEM_PATH
-    )
+    first = [folder for folder in folders if folder in needed]
+    path = [*first, existing, *folders] if existing else folders + _SYSTEM_PATH
     return os.pathsep.join(dict.fromkeys(path))
 
 
 def _needed_folders(scripts: list[LoadedScript]) -> set[str]:
     """Return the folders of the programs that the scripts declare or run, and of their interpreters."""
-    names = [name for each in scripts for name in (*each.spec.requires, *SyntaxTree(each.sources).external_commands())]
+    names = [name for each in scripts for name in (*each.spec.requires, *each.syntax_tree.external_commands())]
     folders = set()
     for program in filter(None, map(shutil.which, names)):  # the list grows during the loop
         folders.add(os.path.dirname(os.path.abspath(program)))
@@ -243,7 +239,7 @@ def _parse_arguments(words: list[str]) -> tuple[list[str], Flags]:
 
 
 def _path_of_flag(flags: Flags, flag: str) -> Path | None:
-    """Return the flag's path if it exists. One that only the client can expand, as in ${workspaceFolder}, does not."""
+    """Return the flag's path, or None if there is no such file, as when it has ${workspaceFolder} in it."""
     return Path(flags[flag][-1]) if flag in flags and os.path.exists(flags[flag][-1]) else None
 
 

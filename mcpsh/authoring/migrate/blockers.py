@@ -29,21 +29,15 @@ def parse_errors(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[tuple[Diagn
         if not root.has_error:
             continue
         real = {name for name, where in loaded.manifest.functions.items() if where.file == path}
-        errors = list(_error_nodes(root))
         broken = [each for each in root.named_children if each.has_error]
         is_contained = real <= tree.names_defined_in(path) and all(
             each.type == "function_definition" and len(list(syntax.find(each, "function_definition"))) == 1
             for each in broken
         )
         is_contained &= bool(broken) and all(re.search(r"[;\s]\}$", text_of(each)) for each in broken)
-        where = Location(path, line_of(errors[0]) if errors else 0)
+        where = Location(path, syntax.unparsable_line(broken[0] if broken else root))
         fix = "Write it more plainly. An extended glob can be a `case` pattern, or be kept in a variable."
         yield Diagnostic(where, "mcpsh cannot parse the code here", fix), is_contained
-
-
-def _error_nodes(node: Node) -> Iterator[Node]:
-    inner = [fault for child in node.children if child.has_error for fault in _error_nodes(child)]
-    yield from inner or [node]
 
 
 def find_blockers(loaded: LoadedScript, tree: SyntaxTree) -> Iterator[Diagnostic]:
@@ -66,10 +60,8 @@ def _conditions(node: Node) -> list[Node]:
     found = list(conditions.enclosing(node))
     for statement in conditions.earlier(node):
         for jump in conditions.jumps(statement):
-            if name_of(jump) in ("continue", "break", "return") and enclosing_function(jump) == enclosing_function(
-                node
-            ):
-                found += [] if flatten.is_include_guard(jump) else conditions.enclosing(jump, statement)
+            if enclosing_function(jump) == enclosing_function(node) and not flatten.is_include_guard(jump):
+                found += conditions.enclosing(jump, statement)
     return [each for each in found if not flatten.is_startup_guard(each)]
 
 
@@ -133,6 +125,7 @@ def _is_called_conditionally(function: str, tree: SyntaxTree, within: tuple[str,
 
 
 def _tool_list_writes(tree: SyntaxTree, tools_file: Path) -> Iterator[tuple[Location, str]]:
+    """Yield each place where the script overwrites its tool list."""
     names = re.compile(rf"{legacy.TOOLS_VARIABLE}|(?<![\w.-]){re.escape(tools_file.name)}")
     for path, root in tree.roots.items():
         aliases = {
@@ -140,20 +133,13 @@ def _tool_list_writes(tree: SyntaxTree, tools_file: Path) -> Iterator[tuple[Loca
             for name, node in conditions.assignments(root)
             if names.search(text_of(node)) and "$(" not in text_of(node).replace("$(dirname", "")
         }
-        targets = [
-            each.named_children[-1]
-            for each in syntax.find(root, "file_redirect")
-            if re.match(r"1?>[^&]", text_of(each))
-        ]
+        redirects = (each for each in syntax.find(root, "file_redirect") if re.match(r"1?>[^&]", text_of(each)))
+        in_place = (each for each in syntax.commands(root, "sed") if " -i" in text_of(each))
+        targets = [each.named_children[-1] for each in redirects]
         targets += [word for each in syntax.commands(root, *_WRITERS) for word in syntax.arguments_of(each)[-1:]]
-        targets += [
-            word
-            for each in syntax.commands(root, "sed")
-            if " -i" in text_of(each)
-            for word in syntax.arguments_of(each)
-        ]
+        targets += [word for each in in_place for word in syntax.arguments_of(each)]
         for target in targets:
-            if names.search(text_of(target)) or conditions.sole_variable(text_of(target)) in aliases:
+            if names.search(text_of(target)) or syntax.variable_in(target) in aliases:
                 yield Location(path, line_of(target)), "by writing the file"
 
 
@@ -167,23 +153,17 @@ def _optional_tools(loaded: LoadedScript, tree: SyntaxTree, path: Path, root: No
             is_optional = tests or (function and _is_called_conditionally(name_of(function), tree))
             matters = is_optional and any(flatten.must_inline(file, loaded.manifest, tree) for file in files)
         else:  # this load did not source it
-            name = re.search(r"[\w.-]+(?=[\"']?$)", _sourced_word(command))
-            near = (
-                [file for pattern in ("", "*/") for file in path.parent.glob(pattern + name[0])]
-                if name and name[0].strip(".")
-                else []
-            )
-            matters = any(
-                file.is_file() and file not in tree.roots and _DEFINES_TOOLS.search(file.read_bytes()) for file in near
-            )
+            name = re.search(r"[\w.-]*\w[\w.-]*(?=[\"']?$)", _sourced_word(command))
+            near = {*path.parent.glob(name[0]), *path.parent.glob(f"*/{name[0]}")} if name else set()
+            unread = (file for file in near - tree.roots.keys() if file.is_file())
+            matters = any(_DEFINES_TOOLS.search(file.read_bytes()) for file in unread)
         if matters:
             cause = "whether this file is sourced is decided at run time, and a port would decide it for good"
             yield Diagnostic(Location(path, line_of(command)), cause, _MANUAL_FIX)
     if path != loaded.spec.files[0] and flatten.must_inline(path, loaded.manifest, tree):
         for jump in flatten.top_level_returns(root):
-            if re.fullmatch(r"return(?: 0)?", text_of(jump)) and not all(
-                map(flatten.is_startup_guard, conditions.enclosing(jump))
-            ):
+            is_guarded = all(map(flatten.is_startup_guard, conditions.enclosing(jump)))
+            if text_of(jump) in ("return", "return 0") and not is_guarded:
                 cause = "this may skip the rest of its file, which a port cannot do"
                 yield Diagnostic(Location(path, line_of(jump)), cause, "Put the rest of the file inside an `if`.")
 
@@ -193,6 +173,7 @@ def _sourced_word(command: Node) -> str:
 
 
 def _tests_for_file(condition: Node, command: Node) -> bool:
+    """Return whether the condition only finds the file that `command` sources, or tests that it exists."""
     file = _sourced_word(command)
     return condition.type == "for_statement" or bool(
         re.fullmatch(rf"\[\[? +(?:! +)?-[efrs] +{re.escape(file)} +\]\]?", text_of(condition))

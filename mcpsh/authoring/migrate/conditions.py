@@ -13,7 +13,6 @@ _LOOPS = ("while_statement", "for_statement", "c_style_for_statement")
 _NO_STATEMENTS = ("comment", "elif_clause", "else_clause")
 _FORKS = ("subshell", "command_substitution", "process_substitution", "pipeline")
 _LOCAL = r"(?:local|declare|typeset)\b(?! -\w*[gfF])"
-_ONE_VARIABLE = re.compile(r"""("?)\$(?:(\w+)|\{(\w+)(?::?-(?:""|\\?\{\\?\})?)?\})\1""")
 
 
 def climb(node: Node, top: Node | None = None) -> Iterator[tuple[Node, Node]]:
@@ -65,12 +64,6 @@ def variables_in(node: Node) -> list[str]:
     """Return the variables that the code reads."""
     patterns = " ".join(map(text_of, find(node, "regex", "extglob_pattern")))  # the parser does not look into these
     return [*(name for name, _ in variables_read(node)), *re.findall(r"\$\{?(\w+)", patterns)]
-
-
-def sole_variable(code: str) -> str | None:
-    """Return the variable, if a word is nothing but one."""
-    found = _ONE_VARIABLE.fullmatch(code)
-    return found[2] or found[3] if found else None
 
 
 def assignments(tree: Node) -> Iterator[tuple[str, Node]]:

@@ -24,6 +24,7 @@ _MAIN_GUARD = re.compile(
 _NO_EFFECT = {"true", "false", ":", "shift", "echo", "printf", "exit", "return", "continue", "break", "dirname"}
 _PROBE = re.compile(r"(?:declare|typeset) -[fF]|type\b|command -[vV]|compgen|hash")
 _FILE_TEST = re.compile(r"\[\[? +(?P<not>! +)?-[efrsx] +(?P<file>\S+|\".*\") +\]\]?")
+_CORE_FUNCTION = re.compile("handle_|process_|create_|run_mcp|log$|read_json_file$")
 _STARTED = "mcp_started"
 _NOT_STARTED = f"""\
 if [[ -z ${_STARTED} ]]; then
@@ -138,9 +139,7 @@ class Flattener:
         """Make each test for the core's files or functions succeed, because the port has no core."""
         of_core = {name for name, where in self._manifest.functions.items() if where.file in self._cores}
         of_core |= {*MAIN_LOOPS, *self._tree.reachable(MAIN_LOOPS)}
-        of_core = {
-            name for name in of_core if name in MAIN_LOOPS or re.match("handle_|process_|create_|run_mcp", name)
-        } | (of_core & {"log", "read_json_file"})
+        of_core = set(filter(_CORE_FUNCTION.match, of_core))
         for node in syntax.find(root, "command", "declaration_command", "for_statement", "array"):
             words = [each for each in node.named_children if text_of(each).strip("\"'") in of_core]
             if node.type in ("for_statement", "array"):
@@ -178,11 +177,8 @@ class Flattener:
             original = file if "BASH_SOURCE" in found[0] else self._entry
             if original.parent == self._folder:
                 continue
-            if any(
-                name_of(each).startswith("tool_")
-                for each in syntax.ancestors(node)
-                if each.type == "function_definition"
-            ):
+            functions = (each for each in syntax.ancestors(node) if each.type == "function_definition")
+            if any(name_of(each).startswith("tool_") for each in functions):
                 cause = f"{found[0]} now names the new script, which is in another folder"
                 fix = 'Build the path from "$MCP_SCRIPT_DIR".'
                 self._notes.append(Diagnostic(Location(file, line_of(node)), cause, fix))
@@ -226,7 +222,11 @@ def drop_unused(
                 notes.append(Diagnostic(statements[index].where, cause, fix))
             elif name == f"${legacy.CONFIG_VARIABLE}":
                 notes.append(Diagnostic(statements[index].where, f"the script still reads {name}", "Keep that file."))
-    return [_without_core_comments(statement) for index, statement in enumerate(statements) if index in kept]
+    return [
+        each._replace(comments="\n" * ("\n" in each.code)) if each.is_core else each
+        for index, each in enumerate(statements)
+        if index in kept
+    ]
 
 
 def core_files(tree: SyntaxTree) -> set[Path]:
@@ -357,9 +357,8 @@ def _has_no_effect(code: str) -> bool:
     root = syntax.parse(code)
     if any(syntax.find(root, "function_definition", "variable_assignment", "declaration_command")):
         return False
-    if any(syntax.commands(root, "exit", "return")) and any(
-        syntax.find(root, "test_command", "case_statement", "variable_name")
-    ):
+    has_a_test = any(syntax.find(root, "test_command", "case_statement", "variable_name"))
+    if has_a_test and any(syntax.commands(root, "exit", "return")):
         return False  # it may still refuse to start
     return not root.has_error and all(name_of(command) in _NO_EFFECT for command in syntax.find(root, "command"))
 
@@ -374,9 +373,3 @@ def _names(statement: Statement) -> _Names:
         else:
             return _Names(set(), names_used(statement.code))
     return _Names(defines, names_used(statement.code))
-
-
-def _without_core_comments(statement: Statement) -> Statement:
-    if not statement.is_core:
-        return statement
-    return statement._replace(comments="\n" if "\n" in statement.code else "")
