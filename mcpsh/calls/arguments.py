@@ -1,6 +1,7 @@
 """Turns what a client sent into what a function gets: repaired, validated, and bound to variables."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from mcpsh.calls.failures import Failed, Failure, not_configured
 from mcpsh.config.kinds import local_path
 from mcpsh.loading.script import Tool
 from mcpsh.schema.messages import Violation, faults_of, wrong_value
-from mcpsh.schema.params import Param, root_variable, untyped
+from mcpsh.schema.params import WORD, Param, root_variable, untyped
 from mcpsh.schema.repair import repair
 from mcpsh.script.specs import ToolSpec
 
@@ -91,6 +92,8 @@ def broken_rule(kind: str, word: str) -> str | None:
         return "text with no NUL character"
     if kind == "operand" and word.startswith("-"):
         return 'a string that does not begin with "-"'
+    if kind == "word" and not re.fullmatch(WORD, word):
+        return "one word of ASCII letters, digits and _./:,=@+%- that does not begin with @, +, % or -"
     return None
 
 
@@ -128,7 +131,7 @@ def _checked(value: Any, path: Sequence[str | int], param: Param, root: Path | N
     if not isinstance(value, str) or not is_unicode(value):
         return value
     # Only the first item of a list follows its flag, so a program would take a later "-x" for an option.
-    expected = broken_rule("operand" if param.items == "list" and not root else param.kind, value)
+    expected = broken_rule("operand" if param.items == "list" and param.kind == "string" else param.kind, value)
     word = _under(root, value) if root and not expected else value
     if word is None:
         expected = "a path inside the served folder, relative to it"

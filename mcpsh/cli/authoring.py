@@ -1,6 +1,7 @@
 """The commands that write or examine a script: `mcpsh new`, `mcpsh check` and `mcpsh migrate`."""
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from mcpsh import sources
 from mcpsh.authoring import check, migrate
 from mcpsh.authoring.check.code import Finding
 from mcpsh.authoring.migrate import tagging
@@ -16,7 +18,7 @@ from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
 from mcpsh.base.redactor import Redactor
 from mcpsh.cli import files, options, terminal
 from mcpsh.cli.inspecting import inspect_scripts, load_scripts, show_sandbox, warn_of
-from mcpsh.config.resolving import Config
+from mcpsh.config.resolving import Config, source_kind
 from mcpsh.script import guards
 from mcpsh.script.registry import NameClash, Registry
 
@@ -47,14 +49,33 @@ tool_greet() {{
 
 @click.command("new")
 @click.argument("file", type=click.Path(path_type=Path))
-def new_command(file: Path) -> None:
+@click.option(
+    "--from",
+    "source",
+    type=click.Path(exists=True, path_type=Path),
+    metavar="SOURCE",
+    help="Start from the tasks of a justfile, a Makefile, a package.json or a folder.",
+)
+def new_command(file: Path, source: Path | None) -> None:
     """Write a short starter script to FILE."""
-    files.create_script(
-        file, _STARTER.format(name=re.sub(r"[^A-Za-z0-9_-]+", "-", file.stem).strip("-")[:30] or "tools")
-    )
     path = shlex.quote(str(file))
+    if source_kind(file) and not file.is_dir():
+        raise McpshError(
+            f"a script called {file.name} would be read as a list of tasks", "Give it a name like tools.sh."
+        )
+    if source and not source_kind(source):
+        raise McpshError(f"{source} is no justfile, Makefile, package.json or folder", "If it is a script, copy it.")
+    if source:
+        script = sources.translate_for_editing(source, os.environ, file)
+        for warning in script.warnings:
+            terminal.remark(f"warning: {warning._replace(where=terminal.near(warning.where))}", "yellow")
+        content, first = text.decode(script), f"list {path}"
+    else:
+        name = re.sub(r"[^A-Za-z0-9_-]+", "-", file.stem).strip("-")[:30] or "tools"
+        content, first = _STARTER.format(name=name), f"call {path} greet name=Ada"
+    files.create_script(file, content)
     click.echo(f"Wrote {file}. Next:")
-    for words in (f"call {path} greet name=Ada", f"check {path}", f"install {path} --client claude-desktop"):
+    for words in (first, f"check {path}", f"install {path} --client claude-desktop"):
         click.echo(f"  mcpsh {words}")
 
 
@@ -70,7 +91,7 @@ def check_command(config: Config, as_json: bool, strict: bool) -> None:
     the comment `# mcpsh disable=RULE`.
     """
     warn_of(config)
-    for script in config.scripts:
+    for script in (script for script in config.scripts if not script.path.is_dir()):
         text.read_bytes(script.path, "the script")
     redactor = Redactor()
     findings = _findings(config, redactor)

@@ -18,7 +18,7 @@ from mcpsh.base.errors import McpshError
 from mcpsh.base.redactor import Redactor
 from mcpsh.cli import files, options, terminal
 from mcpsh.cli.inspecting import inspect_scripts, load_scripts
-from mcpsh.config.resolving import Config
+from mcpsh.config.resolving import Config, real_path
 from mcpsh.config.settings import flag, variable
 
 _TOKEN = variable("token")
@@ -121,7 +121,7 @@ def uninstall_command(
         raise McpshError(f"{client_name} runs on Windows, outside WSL", fix)
     try:
         file = ClientFile(target)
-        found = find_entries(target, file.servers, [script.resolve() for script in scripts], url)
+        found = find_entries(target, file.servers, list(map(real_path, scripts)), url)
         if entry := _only_entry(target, found, name):
             _save(target.file, file, file.without_server(entry), f"Removed {entry} from", client_name)
             return

@@ -82,7 +82,7 @@ def set_only_in_environment() -> list[str]:
 
 def refuse_a_second_script(word: str) -> None:
     """Raise a usage error if a script stands in place of a tool or a job. People try it, as `serve` takes several."""
-    if word.endswith((".sh", ".bash")) and os.path.isfile(word):
+    if (word.endswith((".sh", ".bash")) or resolving.source_kind(Path(word))) and os.path.isfile(word):
         raise click.UsageError(f"This command takes one script. Leave out {word}, or list them all in a .toml file.")
 
 

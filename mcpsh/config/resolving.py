@@ -63,7 +63,7 @@ class Config(NamedTuple):
     @property
     def paths(self) -> list[Path]:
         """Return the paths to put on a command line that starts this server from any folder."""
-        return [path.resolve() for path in ([self.file] if self.file else [script.path for script in self.scripts])]
+        return [real_path(path) for path in ([self.file] if self.file else [script.path for script in self.scripts])]
 
     @property
     def default_store(self) -> Path:
@@ -237,6 +237,22 @@ def read_env_file(file: Path) -> dict[str, str]:
     return values
 
 
+def source_kind(path: Path) -> str | None:
+    """Return the module of `mcpsh.sources` that translates a path, or None if the path is a script already."""
+    name = path.name.lower()
+    if name in ("justfile", ".justfile") or name.endswith(".just"):
+        return "justfile"
+    if name in ("makefile", "gnumakefile") or name.endswith(".mk"):
+        return "makefile"
+    return "package" if name == "package.json" else "folder" if os.path.isdir(path) else None
+
+
+def real_path(path: Path) -> Path:
+    """Resolve a script's path. A link to a Makefile or the like stays, as its tasks run in the link's folder."""
+    is_kept = source_kind(path) and not os.path.isdir(path)
+    return Path(os.path.realpath(path.parent), path.name) if is_kept else Path(os.path.realpath(path))
+
+
 def is_toml(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
@@ -325,7 +341,7 @@ class _TomlReader:
                 raise ParseError(f"{value!r} cannot start a tool's name", "Use letters, digits, _ and -, as in db_.")
             return value
         path: Path = kinds.FILE.read(value, self._folder)
-        if not os.path.isfile(path):
+        if not (os.path.isfile(path) or os.path.isdir(path)):
             raise ParseError(f"there is no script {path}", "Correct the path. It is relative to this file.")
         if is_toml(path):
             raise ParseError("a config file cannot hold another", "List that file's scripts here.")

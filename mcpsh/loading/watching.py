@@ -10,6 +10,7 @@ import watchfiles
 from mcpsh.base.errors import McpshError, ScriptError
 from mcpsh.base.log import Log, describe
 from mcpsh.loading.mount import Mount
+from mcpsh.script.scanner import Translation
 
 Fingerprints = dict[Path, tuple[int, ...]]
 
@@ -18,9 +19,11 @@ async def reload_on_change(mount: Mount, log: Log) -> None:
     """Reload the script after each change, until this is cancelled."""
     blamed: set[Path] = set()  # a broken edit may be mended in a file that the last good version never read
     seen = _fingerprints(mount, blamed)
-    with suppress(OSError):
-        if mount.path.read_bytes() != mount.script.content:
-            seen[mount.path] = ()  # saved during the first load
+    content = mount.script.content
+    for file, loaded in (content.files if isinstance(content, Translation) else {mount.path: content}).items():
+        with suppress(OSError):
+            if file.read_bytes() != loaded:
+                seen[file] = ()  # saved during the first load
     changed_by_load: set[Path] = set()
     while True:
         before = await _next_change(mount, blamed, seen, log)
@@ -78,4 +81,4 @@ def _fingerprint(file: Path) -> tuple[int, ...]:
         status = file.stat()
     except OSError:
         return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode

@@ -13,6 +13,7 @@ from mcpsh.schema import patterns, publishing
 JSON_TYPES = {
     **{kind: kind for kind in ("string", "integer", "number", "boolean", "object")},
     "operand": "string",
+    "word": "string",
     "path": "string",
 }
 QUESTION_KEYS = ("default", "min", "max", "pattern", "enum", "format")
@@ -34,6 +35,8 @@ _KEY_VALUE = r"""(?s)([A-Za-z][\w-]*)=(?:"(.*?)"(?=\s|$)|'(.*?)'(?=\s|$)|(\S*))\
 _CURLED_VALUE = r"^([\w-]+=)(?:[\u201c-\u201e](.*?)[\u201c\u201d\"]|[\u2018\u2019](.*?)[\u2018\u2019'])(?=\s|$)"
 _EXPANSION = r"\$[A-Za-z_{(]|^`.*`$"
 
+# No shell, and neither make nor just, gives one of these characters a meaning that would run or split anything.
+WORD = r"[A-Za-z0-9_./:,=][A-Za-z0-9_./:,=@+%-]*"
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # The variables that bash, the dynamic loader or mcpsh acts on.
 _RESERVED_PREFIXES = "BASH COMP_ DYLD_ EPOCH HIST LC_ LD_ MCP_ MCPSH_ READLINE_ __mcpsh_"
@@ -143,6 +146,8 @@ def build(name: str, type_word: str, keys: Mapping[str, str], description: str) 
         raise ParseError(f"{type_word!r} is not a type", fix)
     if (kind == "path") != bool(keys.get("root")):
         raise ParseError("path and root= go together", "Write `path root=FOLDER` or `path root=$VARIABLE`.")
+    if kind == "word" and "enum" in keys:  # the author vouches for each choice
+        kind = "string"
     item = _item_schema(kind, keys)
     schema = {"type": "array", "items": item} if is_array else item
     _add_bounds(schema, keys)
@@ -248,6 +253,7 @@ def _check_default(value: Any, schema: Json, kind: str) -> None:
         "min=": low in schema and size < schema[low],
         "max=": high in schema and size > schema[high],
         "the rule that an operand does not begin with -": kind == "operand" and str(value).startswith("-"),
+        "the rule for a word": kind == "word" and isinstance(value, str) and not re.fullmatch(WORD, value),
     }
     for rule in (rule for rule, is_broken in broken.items() if is_broken):
         raise ParseError(f"the default {text.quoted(value)} breaks {rule}", "Change the default, or the rule.")

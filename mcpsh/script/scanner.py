@@ -4,12 +4,13 @@ It does not judge the tags, and does not parse bash. The author's commands use t
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from mcpsh.base import text
-from mcpsh.base.errors import Location
+from mcpsh.base.errors import Diagnostic, Location
 from mcpsh.script.tags import FUNCTION_TAGS, SERVER_TAGS, Tag, meant_by, our_name
 
 _TAG = re.compile(r"@(?P<name>[A-Za-z][\w-]*)(?:(?::?\s+|:?$)(?:=\s+)?|(?P<glued>[:=]\s*))(?P<text>.*)")
@@ -39,6 +40,25 @@ class Block(NamedTuple):
 
     def has_any(self, names: set[str]) -> bool:
         return any(tag.name in names for tag in self.tags)
+
+
+class Translation(bytes):
+    """The text of a script that was made from a Makefile or the like, with what it was made from."""
+
+    path: Path
+    origins: Sequence[Location]  # the user's own line for each line of the text
+    files: Mapping[Path, bytes]
+    warnings: Sequence[Diagnostic]
+
+    def locate(self, where: Location) -> Location:
+        is_in_text = where.file == self.path and 0 < where.line <= len(self.origins)
+        return self.origins[where.line - 1] if is_in_text else where
+
+    def restate(self, diagnostic: Diagnostic) -> Diagnostic:
+        """Return a diagnostic about the text as one about the user's own files."""
+        place = rf"{re.escape(str(self.path))}:(\d+)"
+        cause = re.sub(place, lambda found: str(self.locate(Location(self.path, int(found[1])))), diagnostic.cause)
+        return Diagnostic(self.locate(diagnostic.where), cause, diagnostic.fix)
 
 
 def defined_on(line: str) -> str | None:

@@ -34,6 +34,14 @@ def test_wording(kit, arguments, said):
     assert (result.code, kit.record_of(result)["level"]) == ("invalid_input", "INFO")
 
 
+def test_a_word(write):
+    script = write("# @param a word[]\n# @param b? word enum=-x,y\ntool_t() { echo ${a[*]} $b; }")
+    with Stdio(script) as server:
+        assert server.call("t", a=["v1.2-rc+3", "=a@b:/c,%"], b="-x").text == "v1.2-rc+3 =a@b:/c,% -x"
+        said = server.call("t", a=["", "a b", "a\n", "-a", "@a", "$a", "é"]).texts[0]
+        assert said.count("expected one word of") == 7
+
+
 def test_every_fault_is_named_at_once_with_its_schema(kit):
     result = kit.call("book", price="cheap", branch="-x")
     assert all(f" {name}: " in result.texts[0] for name in ("numTickets", "price", "branch"))

@@ -141,6 +141,7 @@ false && tool_never() { :; }
         ("@param x string enum=a,b default=c", "breaks enum="),
         ("@param x string pattern=^a default=c", "breaks pattern="),
         ("@param x operand default=-r", "does not begin with -"),
+        ("@param x word default='a b'", "the rule for a word"),
         ("@param x integer min=2 max=1", "greater than max="),
         ("@param x integer min=1 min=2", "given twice"),
         ('@param x string default="a b', "not closed"),

@@ -51,7 +51,7 @@ class ExistingEntry:
         operands, flags = _parse_arguments(words[serve + 1 :]) if serve else (words, {})
         folder = str(content.get("cwd") or "")
         # Its scripts. If it does not run mcpsh, each of its words may be one, as in `bash server.sh`.
-        self.paths = {Path(os.path.realpath(target.path_of(os.path.join(folder, word)))) for word in operands}
+        self.paths = {resolving.real_path(Path(target.path_of(os.path.join(folder, word)))) for word in operands}
         # A path that is gone would only keep the server from starting.
         self.flags = {
             flag: its_words

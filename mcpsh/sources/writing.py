@@ -1,0 +1,105 @@
+"""Writes a project's tasks as a tool script, and remembers which of the user's lines each line came from."""
+
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from mcpsh.base import text
+from mcpsh.base.errors import Diagnostic, Location, ScriptError
+from mcpsh.script.scanner import Translation
+from mcpsh.script.tags import Tag
+from mcpsh.sources.project import Project, Task, error_at
+
+Line = tuple[str, Location]
+
+_GUARDS = ("confirm", "approve", "scope")  # these also hold for a task that runs the one that has them
+_FILE_TAGS = ("icon", "output-schema")
+
+
+def script_to_serve(project: Project) -> Translation:
+    """Return a script whose text changes whenever one of the project's files does, and only then."""
+    for task in project.tasks:  # a function with no @param would ignore any, such as a dry_run that a model made up
+        if task.body and not (task.tag("param") or task.tag("resource")):
+            task.body.insert(0, "[[ $1 == '{}' ]] || mcp_fail invalid_input 'This task takes no arguments.'")
+    digest = hashlib.sha256()
+    for file, content in project.files.items():
+        digest.update(b"%b\0%d\0%b" % (os.fsencode(os.path.relpath(file, project.folder)), len(content), content))
+    return _script(
+        project, project.path.parent, [], ["", f"# Translated from files with the digest {digest.hexdigest()}."]
+    )
+
+
+def script_to_edit(project: Project, file: Path) -> Translation:
+    opening = ["#!/usr/bin/env -S mcpsh serve", "# shellcheck shell=bash"]
+    return _script(project, file.parent, [*opening, f"# The tasks of {text.one_line(project.path.name)}."], [])
+
+
+def _script(project: Project, home: Path, opening: list[str], closing: list[str]) -> Translation:
+    """Return the script as it would be in the folder `home`."""
+    where, served = Location(project.path), _served_tasks(project)
+    header = project.header + [Tag("stderr", "merge", where)] * all(tag.name != "stderr" for tag in project.header)
+    folder = os.path.relpath(project.folder, home)
+    setup = ["", f'cd "$MCP_SCRIPT_DIR"{f"/{shlex.quote(folder)}" * (folder != ".")} || exit', *project.setup]
+    lines = [*((line, where) for line in opening), *_tag_lines(header, home), *((line, where) for line in setup)]
+    guarded = {task for task in project.tasks if any(map(task.tag, _GUARDS))}
+    for name, task in served.items():
+        lines += _function(name, task, _inherited_guards(task, guarded) if guarded else (), home)
+    lines += ((line, where) for line in closing)
+    script = Translation("".join(f"{line}\n" for line, _ in lines).encode(errors="surrogateescape"))
+    script.origins = [origin for line, origin in lines for _ in line.split("\n")]
+    script.path, script.files, script.warnings = project.path, project.files, project.warnings
+    return script
+
+
+def _served_tasks(project: Project) -> dict[str, Task]:
+    """Return the tasks by the names of their tools, or raise ScriptError."""
+    served: dict[str, Task] = {}
+    for task in (task for task in project.tasks if task.body and not task.tag("private")):
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", task.name)
+        if (other := served.setdefault(name, task)) is not task:
+            cause = f"{text.shorten(task.name)} and {text.shorten(other.name)}, at {other.where}, would both be {name}"
+            raise error_at(task.where, cause, "Rename one. A tool's name keeps only letters, digits, - and _.")
+    if not served:
+        no_task = Diagnostic(Location(project.path), "there is no task to serve", project.how_to_add_one)
+        raise ScriptError(*project.warnings, no_task)
+    return served
+
+
+def _inherited_guards(task: Task, guarded: set[Task]) -> Iterator[Tag]:
+    """Yield the guards of the tasks that run with this one. Otherwise it would be a way around them."""
+    others = [each for each in task.with_needs()[1:] if each in guarded]
+    for name in _GUARDS:
+        found = [(each, tag) for each in others for tag in each.tags if tag.name == name]
+        if name == "confirm" and found and not task.tag(name):
+            asked = " ".join(re.sub(r"[{}$]", "", tag.line) or f"Run {each.name}?" for each, tag in found)
+            yield Tag(name, f"{task.name} also runs {', '.join(each.name for each, _ in found)}. {asked}", task.where)
+        elif name != "confirm":
+            yield from {tag.text: tag for _, tag in found if all(tag[:2] != own[:2] for own in task.tags)}.values()
+
+
+def _function(name: str, task: Task, guards: Iterable[Tag], home: Path) -> Iterator[Line]:
+    kind = next(filter(task.tag, ("prompt", "resource")), "tool")
+    if schema := task.tag("input-schema"):
+        raise error_at(schema.where, "the arguments of an @input-schema would not reach a task", "Use @param.")
+    if kind == "tool":
+        task.add_default("background")
+    if kind != "tool" or task.tag("returns") or task.tag("output-schema"):  # stdout is then data
+        task.add_default("stderr", "tail")
+    yield "", task.where
+    yield from ((_comment(line), task.where) for line in task.description.split("\n"))
+    yield from _tag_lines([*guards, *task.tags], home)
+    yield "\n".join([f"{kind}_{name}() {{", *(f"  {line}" for line in task.body), "}"]), task.where
+
+
+def _tag_lines(tags: Iterable[Tag], home: Path) -> Iterator[Line]:
+    for name, words, where in tags:
+        if name in _FILE_TAGS and os.path.isfile(file := where.file.parent / words.strip("\"'")):
+            words = os.path.relpath(file, home)
+        yield "\n".join(map(_comment, f"@{name} {words}".replace("\n", "\n    ").split("\n"))), where
+
+
+def _comment(line: str) -> str:
+    return f"# {text.one_line(line.expandtabs(4))}".rstrip()
