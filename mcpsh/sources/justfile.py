@@ -21,6 +21,11 @@ _OLDEST = (1, 39)  # the first whose dump names the files of modules
 _RECIPE = re.compile(r"""@?([A-Za-z_][\w-]*)(?:\s(?:[^:#'"]|'[^']*'|"(?:\\.|[^"\\])*")*+)?(?::(?!=)|(?<=[\\(])$)""")
 _IMPORT = re.compile(r"""import\s*\??\s*x?(['"])(.+?)\1""")
 _SYSTEMS = re.compile(r"\b(?:linux|macos|unix|windows|android|dragonfly|\w+bsd)\b(?=\s*[],])")
+# A recipe's line that starts just again, with the name of a recipe and its arguments
+_CALL = re.compile(
+    r"""(?<![\w/.-])["']?just["']?(?: +--(?:yes|quiet|unstable))* +([\w:-]+)(?![^\s;&|)])"""
+    r"""((?:[ \t]+(?:"[^"\n]*"|'[^'\n]*'|[^\s;&|()<>`'"])++)*)"""
+)
 # These only reshape text. Any other function may take its argument for a file, a variable or a command.
 _TEXT_FUNCTION = re.compile(
     r"trim\w*|replace\w*|\w+case|capitalize|(?:ap|pre)pend|join|clean|file_\w+|\w*extension|parent_dir\w*|absolute_path"
@@ -35,11 +40,16 @@ class _Recipe(NamedTuple):
     module: Json
     task: Task
     code: str  # the text of its module's files
+    everything: "dict[str, _Recipe]"  # by path
 
     def attribute(self, name: str) -> list[Any]:
         """Return the value of each attribute of this name."""
         found = (each if isinstance(each, dict) else {each: None} for each in self.dumped["attributes"])
         return [each[name] for each in found if name in each]
+
+    def named(self, name: str) -> "_Recipe | None":
+        """Return the recipe that a name leads to from this one's module."""
+        return self.everything.get(self.task.name.removesuffix(self.dumped["name"]) + name)
 
 
 def read(project: Project) -> None:
@@ -53,9 +63,12 @@ def read(project: Project) -> None:
         where = Location(project.folder / found[1], int(found[2])) if found else Location(project.path)
         cause = text.shorten(done.stderr.strip().partition("\n")[0].removeprefix("error: "), 300)
         raise error_at(where, f"just cannot read this: {cause}", "Correct it there. `just --list` checks it.")
-    recipes = {recipe.task.name: recipe for recipe in _recipes(project, json.loads(done.stdout), project.path)}
+    recipes: dict[str, _Recipe] = {}
+    _read_module(project, json.loads(done.stdout), project.path, recipes)
     for recipe in recipes.values():
-        recipe.task.needs = [each.task for each, _ in _dependencies(recipe, recipes)]
+        recipe.task.needs = [each.task for each, _ in _dependencies(recipe)]
+        called = (recipe.named(name) for script in _scripts(recipe, {}) for name, _ in _CALL.findall(script))
+        recipe.task.needs += [each.task for each in called if each]
         for question in recipe.attribute("confirm"):
             words = as_prose(question) if isinstance(question, str) else ""
             recipe.task.add_default("confirm", re.sub("[{}$]", "", words))
@@ -65,11 +78,13 @@ def read(project: Project) -> None:
             if recipe.attribute("doc"):
                 task.description = as_prose(recipe.dumped["doc"] or "")
             task.describe_by(map(_as_written, recipe.dumped["body"]))
-            _write_command(project, recipe, recipes)
+            _write_command(project, recipe)
 
 
-def _recipes(project: Project, module: Json, file: Path, is_private: bool = False) -> Iterator[_Recipe]:
-    """Yield the recipes of a module and of those inside it, each with its comments."""
+def _read_module(
+    project: Project, module: Json, file: Path, recipes: dict[str, _Recipe], is_private: bool = False
+) -> None:
+    """Add the recipes of a module and of those inside it, each with its comments."""
     tasks = {name: Task(recipe["namepath"], Location(file)) for name, recipe in module["recipes"].items()}
     files, code = [file], ""
     for file in files:  # which grows as it goes
@@ -94,26 +109,24 @@ def _recipes(project: Project, module: Json, file: Path, is_private: bool = Fals
                 attributes = ""
         project.read_comments(file, lines, starts)
     for name in sorted(tasks, key=lambda name: (files.index(tasks[name].where.file), tasks[name].where.line)):
-        yield _Recipe(module["recipes"][name] | ({"private": True} if is_private else {}), module, tasks[name], code)
+        module["recipes"][name]["private"] |= is_private
+        recipes[tasks[name].name] = _Recipe(module["recipes"][name], module, tasks[name], code, recipes)
     for name, inner in module["modules"].items():
         attribute = re.search(rf"(?m)^\[.*\bprivate\b.*\n(?:\[.*\n)*mod\??\s+{name}(?![\w-])", code)  # not dumped
         is_hidden = is_private or name.startswith("_") or bool(attribute)
-        yield from _recipes(project, inner, Path(os.path.normpath(inner["source"])), is_hidden)
+        _read_module(project, inner, Path(os.path.normpath(inner["source"])), recipes, is_hidden)
 
 
-def _dependencies(recipe: _Recipe, recipes: Mapping[str, _Recipe]) -> Iterator[tuple[_Recipe, list[Any]]]:
+def _dependencies(recipe: _Recipe) -> Iterator[tuple[_Recipe, list[Any]]]:
     """Yield each recipe that this one depends on, with its arguments."""
-    prefix = recipe.task.name.removesuffix(recipe.dumped["name"])
     for each in recipe.dumped["dependencies"]:
         name = each["recipe"]
         # Before just 1.57, the dump leaves out the module of a dependency.
         paths = re.findall(rf"(?<![\w:-])(?:[\w-]+::)+{name}(?![\w-])", recipe.code) if recipe.module["modules"] else []
-        for path in dict.fromkeys([name, *paths]):
-            if prefix + path in recipes:
-                yield recipes[prefix + path], each["arguments"]
+        yield from ((found, each["arguments"]) for found in map(recipe.named, dict.fromkeys([name, *paths])) if found)
 
 
-def _write_command(project: Project, recipe: _Recipe, recipes: Mapping[str, _Recipe]) -> None:
+def _write_command(project: Project, recipe: _Recipe) -> None:
     task, own = recipe.task, recipe.dumped["parameters"]
     tagged = {each.name.replace("-", "_"): each for each in parameters.take_declared(task)}
     parameters.refuse_flags(tagged.values(), "Remove it. For an option, use just's [arg] attribute.")
@@ -125,7 +138,7 @@ def _write_command(project: Project, recipe: _Recipe, recipes: Mapping[str, _Rec
     words: list[str] = []
     is_cut_off = False  # whether an operand is missing, so that no later one can be given
     for each, default in zip(declared, (dumped["default"] for dumped in own), strict=True):
-        is_option, place = "flag" in each.keys, _place_of(each, declared, recipe, recipes)
+        is_option, place = "flag" in each.keys, _place_of(each, declared, recipe)
         if is_cut_off and not is_option:
             continue
         if not (each.fits(place) or (is_option and each.kind == "boolean")):
@@ -139,6 +152,7 @@ def _write_command(project: Project, recipe: _Recipe, recipes: Mapping[str, _Rec
         has_literal = isinstance(default, str) and not each.is_array and each.kind != "boolean"
         each = each.with_default(default) if has_literal and not operands else each
         offered.append(each)
+        task.takes_any_text |= place is Place.DATA and "enum" not in each.keys and each.kind != "boolean"
         if is_option:
             continue
         if parameters.may_be_absent(each) and isinstance(default, str) and not (operands or each.is_array):
@@ -150,7 +164,9 @@ def _write_command(project: Project, recipe: _Recipe, recipes: Mapping[str, _Rec
     parameters.offer(task, offered)
     options = ['"${MCP_ARGV[@]}"'] * any("flag" in each.keys for each in offered)
     options += ["--"] * any(each.get("long") or each.get("short") for each in own)
-    is_confirmed = any(recipes[each.name].attribute("confirm") for each in task.with_needs())  # by our own @confirm
+    is_confirmed = any(
+        recipe.everything[each.name].attribute("confirm") for each in task.with_needs()
+    )  # by our own @confirm
     command = ["just --justfile", shlex.quote(project.path.name), "--one", *["--yes"] * is_confirmed, task.quoted_name]
     task.body[:0] = parameters.gap_checks(operands)
     task.body.append(" ".join([*command, *options, *words]))
@@ -175,17 +191,15 @@ def _declared(dumped: Json, tagged: Declared | None, task: Task) -> Declared:
     return each._replace(name=name, is_array=is_array, is_optional=is_optional, keys=keys | each.keys, rest=rest)
 
 
-def _place_of(one: Declared, declared: list[Declared], recipe: _Recipe, recipes: Mapping[str, _Recipe]) -> Place:
+def _place_of(one: Declared, declared: list[Declared], recipe: _Recipe) -> Place:
     """Return the least safe place that a parameter reaches, whatever the others are."""
-    others = (each.choices or ["x", *[""] * each.is_array] for each in declared)
-    arguments = [
-        [mark(one.name, Place.TEMPLATE)] if each is one else forms for each, forms in zip(declared, others, strict=True)
-    ]
-    return max((place for name, place in _places(recipe, arguments, recipes) if name == one.name), default=Place.DATA)
+    arguments = [each.choices or ["x", *[""] * each.is_array] for each in declared]
+    arguments[declared.index(one)] = [mark(one.name, Place.TEMPLATE)]
+    return max((place for name, place in _places(recipe, arguments) if name == one.name), default=Place.DATA)
 
 
-def _places(recipe: _Recipe, arguments: list[Forms], recipes: Mapping[str, _Recipe]) -> Iterator[tuple[str, Place]]:
-    """Yield each place that the marks in a recipe's arguments reach, in it or in its dependencies."""
+def _places(recipe: _Recipe, arguments: list[Forms], callers: tuple[Task, ...] = ()) -> Iterator[tuple[str, Place]]:
+    """Yield each place that the marks in a recipe's arguments reach, in it or in the recipes that it runs."""
     if not marked(form for each in arguments for form in each):
         return
     values: dict[str, Forms] = {}
@@ -194,32 +208,49 @@ def _places(recipe: _Recipe, arguments: list[Forms], recipes: Mapping[str, _Reci
         values[each["name"]] = joined([part for forms in given for part in ([" "], forms)][1:])
         if each["default"] is not None and not marked(values[each["name"]]):
             values[each["name"]] += _forms(each["default"], values, recipe)
-    for needed, expressions in _dependencies(recipe, recipes):
-        yield from _places(needed, [_forms(each, values, recipe) for each in expressions], recipes)
+    for needed, expressions in _dependencies(recipe):
+        yield from _places(needed, [_forms(each, values, recipe) for each in expressions], callers)
     for expression in (*recipe.attribute("env"), *recipe.attribute("working-directory")):
         yield from ((name, Place.CODE) for name in marked(_forms(["call", "", expression], values, recipe)))
-    lines = [
-        joined([[part] if isinstance(part, str) else _forms(part[0], values, recipe) for part in line])
-        for line in recipe.dumped["body"]
+    scripts, everything = _scripts(recipe, values), marked(form for forms in values.values() for form in forms)
+    is_shell = templates.SHELL.fullmatch(_interpreter(recipe))
+    foreign = (script.partition("\n")[0] for script in scripts if script.startswith("#!")) if is_shell else scripts
+    yield from ((name, Place.CODE) for name in marked(foreign))
+    plain = [
+        _CALL.sub(lambda call: f"x{call[2]}" if _is_harmless(call, recipe, callers) else call[0], each)
+        for each in scripts
     ]
-    if not templates.SHELL.fullmatch(_interpreter(recipe)):
-        yield from ((name, Place.CODE) for line in lines for name in marked(line))
-        return
-    if recipe.dumped["shebang"]:
-        yield from ((name, Place.CODE) for line in lines[:1] if line[0].startswith("#!") for name in marked(line))
-        scripts = joined([part for line in lines for part in (line, ["\n"])])
-    else:  # each line has a shell of its own
-        ends = (["" if _as_written(line).endswith("\\") else "\0"] for line in recipe.dumped["body"])
-        lines = [[form.lstrip().removesuffix("\\") for form in line] for line in lines]
-        forms = joined([part for pair in zip(lines, ends, strict=True) for part in pair])
-        scripts = [line.lstrip("@-?") for form in forms for line in form.split("\0")]
+    yield from ((name, Place.TEMPLATE) for name in everything if plain != scripts)  # the other recipe may paste it
     # An exported or positional parameter is a variable of the shell too.
     variables = {f"${name}": marked(forms) for name, forms in values.items()}
-    variables |= {f"${number}": marked(forms) for number, forms in enumerate(values.values(), 1)}
-    everything = marked(form for forms in values.values() for form in forms)
-    for name, place in templates.places_in(scripts):
-        is_any = re.fullmatch(r"\$(?:[@*]|[1-9]\d*)", name)
-        yield from ((each, place) for each in variables.get(name, everything if is_any else [name]))
+    for name, place in templates.places_in(plain) if is_shell else ():
+        is_positional = re.fullmatch(r"\$(?:[@*]|[1-9]\d*)", name)
+        yield from ((each, place) for each in (everything if is_positional else variables.get(name, [name])))
+
+
+def _is_harmless(call: re.Match[str], recipe: _Recipe, callers: tuple[Task, ...]) -> bool:
+    """Return whether no argument of a `just RECIPE …` could be run as code, or be taken for one more recipe."""
+    if not (called := recipe.named(call[1])) or called.task in callers:
+        return False
+    own, words = called.dumped["parameters"], re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", call[2])
+    takes_many, may_give_many = (
+        any(each["kind"] != "singular" for each in it.dumped["parameters"]) for it in (called, recipe)
+    )
+    if not takes_many and (may_give_many or len(words) > len(own)):
+        return False
+    places = _places(called, [[mark("any", Place.TEMPLATE)]] * len(own), (*callers, called.task))
+    return all(place < Place.CODE for name, place in places if name == "any")
+
+
+def _scripts(recipe: _Recipe, values: Mapping[str, Forms]) -> list[str]:
+    """Return the texts that a recipe may give to its shell or interpreter."""
+    parts: list[Forms] = []
+    for line in recipe.dumped["body"]:
+        parts += [[part] if isinstance(part, str) else _forms(part[0], values, recipe) for part in line] + [["\0"]]
+    if recipe.dumped["shebang"]:
+        return [form.replace("\0", "\n") for form in joined(parts)]
+    lines = (line for form in joined(parts) for line in re.sub(r"\\\x00[ \t]*", "", form).split("\0"))
+    return [line.lstrip("@-? \t") for line in lines]  # each has a shell of its own
 
 
 def _interpreter(recipe: _Recipe) -> str:

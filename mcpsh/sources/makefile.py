@@ -204,6 +204,7 @@ class _Makefile:
         self._code.append(line.lstrip("@-+ \t"))
         for task in tasks:
             self.recipes[task].append(line)
+            self._needs[task] += re.findall(r"(?:\$[({]MAKE[)}]|\bmake)\s(?!.*-[Cf])([^;&|]*)", line)
 
     def _assign(self, name: str, operator: str, value: str) -> None:
         old = self._variables.get(name, [])
@@ -283,9 +284,9 @@ def _masked(code: str) -> str:
     """Return code of the same length, with underscores for all that is inside a `$(…)`."""
     if "$" not in code:
         return code
-    masked, depth = [], 0
-    for previous, character in zip(f" {code}", code, strict=False):
-        depth += character in "({" and (depth > 0 or previous == "$")
-        masked.append("_" if depth else character)
-        depth -= depth > 0 and character in ")}"
+    masked, depth = [""], 0
+    for part in re.split(r"([(){}])", code):
+        depth += part in ("(", "{") and (depth > 0 or masked[-1].endswith("$"))
+        masked.append("_" * len(part) if depth else part)
+        depth -= depth > 0 and part in (")", "}")
     return "".join(masked)

@@ -33,6 +33,7 @@ class Task:
         self.tags: list[Tag] = []
         self.needs: list[Task] = []  # the tasks that its runner runs with it
         self.body: list[str] = []  # lines of bash
+        self.takes_any_text = False  # which is safe only as long as its recipe stays as it is
 
     @property
     def quoted_name(self) -> str:

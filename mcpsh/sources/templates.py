@@ -28,7 +28,7 @@ _EVALUATOR = re.compile(r"eval|source|\.|trap|alias|let|read|su|g?make|just|call
 # These take their first operand for a program or its file.
 _INTERPRETER = re.compile(rf"{SHELL.pattern}|fish|pwsh|python[\d.]*|node|deno|perl|ruby|php|lua|[gm]?awk|sed")
 _LITERAL_START = re.compile(r"(?!mcpsh\d)\w")
-_CODE_NODES = ("command_name", "arithmetic_expansion", "c_style_for_statement", "subscript", "ERROR")
+_CODE_NODES = ("command_name", "arithmetic_expansion", "c_style_for_statement", "ERROR")
 _DATA_PARENTS = ("command", "variable_assignment", "file_redirect", "herestring_redirect", "for_statement")
 
 
@@ -114,6 +114,8 @@ def _is_code(node: Node) -> bool:
     for parent in syntax.ancestors(node):
         if parent.type in _CODE_NODES or (parent.type == "compound_statement" and text_of(parent).startswith("((")):
             return True
+        if parent.type == "subscript" and " -A " not in text_of([*syntax.ancestors(parent)][-1]):  # it is arithmetic
+            return True
         if parent.type in ("declaration_command", "unset_command") and not _LITERAL_START.match(text_of(node)):
             return True
         if node.type in ("heredoc_redirect", "herestring_redirect") and _runs_stdin(parent):
@@ -152,6 +154,7 @@ def _runs_next(words: list[str], is_assignment: bool = False) -> bool:
         return True
     if words and (words[-1] == "-exec" or (re.fullmatch(r"-\w*c", words[-1]) and any(map(SHELL.fullmatch, words)))):
         return True
+    words = words[1:] if re.match(r"(?i)\$\S*(?: |sudo)", " ".join(words)) else words  # a variable may be a wrapper
     while length := next((n for n in (2, 1) if _WRAPPER.fullmatch(" ".join(words[:n]))), 0):
         words = words[length:]
         pairs = zip(["", *words], words, strict=False)

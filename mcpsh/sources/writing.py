@@ -16,20 +16,27 @@ from mcpsh.sources.project import Project, Task, error_at
 Line = tuple[str, Location]
 
 _GUARDS = ("confirm", "approve", "scope")  # these also hold for a task that runs the one that has them
+# A function with no @param would ignore any argument, such as a dry_run that a model has made up.
+_REFUSE_ARGUMENTS = "[[ $1 == '{}' ]] || mcp_fail invalid_input 'This task takes no arguments.'"
+_REFUSE_EDITS = (
+    '[[ $(task_files) == "$files_at_load" ]] || mcp_fail user_action_required '
+    "'The file has changed since the server read it. Ask the user to restart the server, or to give it --watch.'"
+)
 _FILE_TAGS = ("icon", "output-schema")
 
 
 def script_to_serve(project: Project) -> Translation:
     """Return a script whose text changes whenever one of the project's files does, and only then."""
-    for task in project.tasks:  # a function with no @param would ignore any, such as a dry_run that a model made up
-        if task.body and not (task.tag("param") or task.tag("resource")):
-            task.body.insert(0, "[[ $1 == '{}' ]] || mcp_fail invalid_input 'This task takes no arguments.'")
+    names = [os.path.relpath(file, project.folder) for file in project.files]
+    if any(task.takes_any_text for task in project.tasks):
+        project.setup += [f"task_files() {{ cat -- {shlex.join(names)}; }}", "files_at_load=$(task_files)"]
+    for task in (task for task in project.tasks if task.body):
+        task.body[:0] = [_REFUSE_EDITS] * task.takes_any_text
+        task.body[:0] = [_REFUSE_ARGUMENTS] * (not (task.tag("param") or task.tag("resource")))
     digest = hashlib.sha256()
-    for file, content in project.files.items():
-        digest.update(b"%b\0%d\0%b" % (os.fsencode(os.path.relpath(file, project.folder)), len(content), content))
-    return _script(
-        project, project.path.parent, [], ["", f"# Translated from files with the digest {digest.hexdigest()}."]
-    )
+    for name, content in zip(names, project.files.values(), strict=True):
+        digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
+    return _script(project, project.path.parent, [], ["", f"# The digest of its source: {digest.hexdigest()}"])
 
 
 def script_to_edit(project: Project, file: Path) -> Translation:
