@@ -62,7 +62,7 @@ def read(project: Project) -> None:
         found = re.search(r"(?m)^ *——▶ (.*):(\d+):\d+$", done.stderr)
         where = Location(project.folder / found[1], int(found[2])) if found else Location(project.path)
         cause = text.shorten(done.stderr.strip().partition("\n")[0].removeprefix("error: "), 300)
-        raise error_at(where, f"just cannot read this: {cause}", "Correct it there. `just --list` checks it.")
+        raise error_at(where, f"just cannot read this: {cause}", "Correct it there, or install a newer just.")
     recipes: dict[str, _Recipe] = {}
     _read_module(project, json.loads(done.stdout), project.path, recipes)
     for recipe in recipes.values():
@@ -222,7 +222,8 @@ def _places(recipe: _Recipe, arguments: list[Forms], callers: tuple[Task, ...] =
     ]
     yield from ((name, Place.TEMPLATE) for name in everything if plain != scripts)  # the other recipe may paste it
     # An exported or positional parameter is a variable of the shell too.
-    variables = {f"${name}": marked(forms) for name, forms in values.items()}
+    exported = (each for each in recipe.dumped["parameters"] if each["export"] or recipe.module["settings"]["export"])
+    variables = {f"${each['name']}": marked(values[each["name"]]) for each in exported}
     for name, place in templates.places_in(plain) if is_shell else ():
         is_positional = re.fullmatch(r"\$(?:[@*]|[1-9]\d*)", name)
         yield from ((each, place) for each in (everything if is_positional else variables.get(name, [name])))

@@ -63,7 +63,7 @@ def program_of(words: Sequence[str]) -> str:
 def places_in(scripts: Iterable[str]) -> Iterator[tuple[str, Place]]:
     """Yield the place of each mark in some shell scripts, and `$NAME` with CODE for each variable that they run."""
     assigned: list[tuple[str, list[str]]] = []  # each variable, with what goes into it
-    run: list[str] = []
+    run = ["$PATH", "$BASH_ENV", "$LD_PRELOAD", "$LD_LIBRARY_PATH"]  # these decide what any command runs
     for script in scripts:
         root, encoded = syntax.parse(script), script.encode()
         for found in re.finditer(_MARK.pattern.encode(), encoded):
