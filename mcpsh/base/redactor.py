@@ -136,6 +136,15 @@ class Redactor:
         spans = self.spans(text)
         return _mask_spans(text, spans, start, len(text) if end is None else end) if spans else text[start:end]
 
+    def mask_unfinished(self, text: str) -> str:
+        """Mask a text that will go on, and leave out an end that may turn out to be the start of a secret."""
+        end = len(text)
+        for value in (spelling.value for spelling in self.spellings):
+            starts = re.finditer(re.escape(value[0]), tail := text[-len(value) :])
+            begun = (len(tail) - at.start() for at in starts if value.startswith(tail[at.start() :]))
+            end = min(end, len(text) - next((size for size in begun if size < len(value)), 0))
+        return self.mask(text, 0, end)
+
     def spans(self, text: str) -> list[Span]:
         """Return the positions of the secrets in order, merging those that overlap."""
         found = [span for each in self._lineage if each._index and text for span in each._index.spans(text)]
@@ -169,10 +178,10 @@ class MaskedStream:
     def __init__(self, redactor: Redactor, write: Callable[[str], None]) -> None:
         self._redactor = redactor
         self._write = write
-        self._pending = ""
+        self.pending = ""
 
     def feed(self, piece: str) -> None:
-        text, reach = self._pending + piece, self._redactor.reach
+        text, reach = self.pending + piece, self._redactor.reach
         safe = len(text)
         if reach:
             least, safe = len(text) - reach if len(text) > 2 * reach else 0, text.rfind("\n") + 1
@@ -181,12 +190,12 @@ class MaskedStream:
             safe = max(least, self._start_of_unfinished(text, safe, reach))
         spans = self._redactor.spans(text) if safe and reach else []
         safe = next((first for first, last in spans if first < safe < last), safe)
-        self._pending = text[safe:]
+        self.pending = text[safe:]
         if safe:
             self._write(_mask_spans(text, spans, 0, safe))
 
     def close(self) -> None:
-        self._write(self._redactor.mask(self._pending))
+        self._write(self._redactor.mask(self.pending))
 
     def _start_of_unfinished(self, text: str, end: int, reach: int) -> int:
         """Return where a secret of several lines may have begun that is not over at `end`, or else `end`."""

@@ -42,7 +42,7 @@ _OUTCOME_NAMES = {Success: "ok", Elicitation: "input_required", Accepted: "accep
 
 async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> Success | Failure | Accepted:
     """Run a function once. Raises Failed, NotStarted, or NeedsInput if there is a question for the client."""
-    with await ctx.server.mount_of(spec).live_script() as script:
+    with await ctx.script_for(spec) as script:
         tool = find_tool(script, spec, completing)
         authorize(ctx, tool.spec)  # a new shell has read the script again, so its guards may have changed
         if missing := tool.missing():
@@ -51,7 +51,7 @@ async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> 
             ctx.elicitation.confirm(tool.spec, (await validate(tool, ctx.arguments)).values)
             audit(ctx)
             return Accepted(await ctx.submit_job(tool))
-        with await ctx.server.limiter.slot(ctx.caller.name, tool):
+        with await ctx.slot_for(tool):
             await ctx.wait_until_reading()
             args = await validate(tool, ctx.arguments)  # after the queue, so that a path is checked just before its use
             ctx.elicitation.confirm(tool.spec, args.values)

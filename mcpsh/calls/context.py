@@ -1,7 +1,8 @@
 """`CallContext`, the one object that describes a request, and the `Services` that all requests share."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from mcpsh.base.jsontext import Json
@@ -10,10 +11,11 @@ from mcpsh.base.redactor import MASK, Redactor
 from mcpsh.calls.caller import Caller, CallRecord, RequestRecord
 from mcpsh.calls.elicitation import Elicitation, Question
 from mcpsh.calls.limiter import Limiter
+from mcpsh.calls.output import LiveOutput
 from mcpsh.calls.paging import Spool, SpooledOutput
 from mcpsh.config.settings import Settings
 from mcpsh.loading.mount import Mount
-from mcpsh.loading.script import Tool
+from mcpsh.loading.script import LoadedScript, Tool
 from mcpsh.script.registry import Registry
 from mcpsh.script.specs import ToolSpec
 from mcpsh.wire.protocol import LOG_LEVELS
@@ -65,6 +67,7 @@ class CallContext:
     has_started = False  # whether `before_run` has passed it
     # These are from the latest run of its function, for its record.
     status: int | None = None
+    was_lost = False  # whether the shell that was to report its status died
     stderr = ""
     bash_error: str | None = None
     job_id: str | None = None  # the job that it was accepted as
@@ -99,6 +102,14 @@ class CallContext:
         for name in self.secret_arguments:
             self.redactor.add_json(arguments[name])
 
+    def script_for(self, spec: ToolSpec) -> Awaitable[LoadedScript]:
+        """Return the load of the script that is to run this call."""
+        return self.server.mount_of(spec).live_script()
+
+    def slot_for(self, tool: Tool) -> Awaitable["AbstractContextManager[object, None]"]:
+        """Wait until the call may run, and return what holds its place while it does."""
+        return self.server.limiter.slot(self.caller.name, tool)
+
     def begin_spooling(self) -> SpooledOutput:
         """Return a place for output that is too long to show at once."""
         self.spooled.append(self.server.spool.begin(self.caller.name))
@@ -111,8 +122,11 @@ class CallContext:
     def progress(self, done: float, total: float | None, message: str | None) -> None:
         """Tell the client how far the tool has come."""
 
-    def on_output(self, lines: str) -> None:
-        """Take a job's output as it comes."""
+    def on_lines(self, lines: str) -> None:
+        """Take the lines of a job's stdout as they come."""
+
+    def on_output(self, live: LiveOutput) -> None:
+        """Note that a job has printed something."""
 
     def max_result_bytes(self) -> int | None:
         """Return the most bytes of JSON that can still reach the client, if the way there has a limit."""

@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import copy
 import re
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ _SHOWS_PROGRESS = (
 _MAX_ESCAPE_LENGTH = 4096
 _LAST_LINES = 20  # of a chunk: more would not get past the rate limit on progress
 _MAX_MESSAGE_LENGTH = 200
+_LIVE_LENGTH = 1500  # of an unfinished line, and of the end of stderr
 
 
 class Capture:
@@ -120,6 +122,15 @@ class Screen:
         self._write(self._held)
         self._end_frame()
         self._flush()
+
+    def preview(self, chunk: str) -> str:
+        """Return what would still be passed on if the stream ended with `chunk`. Nothing changes."""
+        pieces: list[str] = []
+        twin = copy.copy(self)
+        twin._rows, twin._pass_on = list(self._rows), pieces.append
+        twin.feed(chunk)
+        twin.close()
+        return "".join(pieces)
 
     def _write(self, piece: str) -> None:
         piece, rows, start = text.plain(piece), self._rows, 0
@@ -227,10 +238,10 @@ class TerminalStream:
         of_lines: Callable[[str], str] = str,
         open_rows: int = OPEN_ROWS,
     ) -> None:
-        last = MaskedStream(redactor, pass_on)
-        screen = Screen(lambda lines: last.feed(of_lines(lines)), open_rows)
-        self._first = MaskedStream(redactor, screen.feed)
-        self._stages = (self._first, screen, last)
+        self._redactor, self._of_lines = redactor, of_lines
+        self._last = MaskedStream(redactor, pass_on)
+        self._screen = Screen(lambda lines: self._last.feed(of_lines(lines)), open_rows)
+        self._first = MaskedStream(redactor, self._screen.feed)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def feed(self, chunk: bytes) -> None:
@@ -238,8 +249,51 @@ class TerminalStream:
 
     def close(self) -> None:
         self._first.feed(self._decoder.decode(b"", final=True))
-        for stage in self._stages:
+        for stage in (self._first, self._screen, self._last):
             stage.close()
+
+    def unfinished(self) -> str:
+        """Return what has not been passed on yet, as far as it is safe to show."""
+        mask = self._redactor.mask_unfinished
+        return mask(self._last.pending + self._of_lines(self._screen.preview(mask(self._first.pending))))
+
+
+class LiveOutput:
+    """What a job has printed so far. Whole lines of stdout are passed on, and the rest is there to be looked at."""
+
+    def __init__(
+        self,
+        redactors: tuple[Redactor, Redactor | None],
+        of_lines: Callable[[str], str],
+        on_lines: Callable[[str], None],
+        on_news: Callable[["LiveOutput"], None],
+    ) -> None:
+        """`redactors` are those of stdout and, unless it is hidden, of stderr."""
+        self._on_news = on_news
+        self._stdout = TerminalStream(redactors[0], on_lines, of_lines, open_rows=1)
+        self._stderr = redactors[1] and TerminalStream(redactors[1], self._keep_stderr, of_lines, open_rows=1)
+        self._stderr_lines = ""
+
+    def feed(self, chunk: bytes) -> None:
+        self._stdout.feed(chunk)
+        self._on_news(self)
+
+    def feed_stderr(self, chunk: bytes) -> None:
+        if self._stderr:
+            self._stderr.feed(chunk)
+            self._on_news(self)
+
+    def close(self) -> None:
+        self._stdout.close()
+
+    def last_line(self) -> str:
+        return self._stdout.unfinished()[-_LIVE_LENGTH:]
+
+    def stderr(self) -> str:
+        return (self._stderr_lines + self._stderr.unfinished())[-_LIVE_LENGTH:].strip() if self._stderr else ""
+
+    def _keep_stderr(self, lines: str) -> None:
+        self._stderr_lines = (self._stderr_lines + lines)[-_LIVE_LENGTH:]
 
 
 class LinesAsProgress:

@@ -13,7 +13,7 @@ from mcpsh.base.waiting import in_thread
 from mcpsh.calls.context import CallContext
 from mcpsh.calls.elicitation import Question
 from mcpsh.calls.failures import Failure
-from mcpsh.calls.output import Capture, LinesAsProgress, TerminalStream
+from mcpsh.calls.output import Capture, LinesAsProgress, LiveOutput, TerminalStream
 from mcpsh.calls.paging import Budget, Transcript
 from mcpsh.calls.rows import TooManyRows, WrongRows
 from mcpsh.config.settings import Limits
@@ -64,6 +64,7 @@ class RunResult:
     has_too_many_rows = False
     errexit: tuple[int, str] | None = None  # the status at which `set -e` last ended a shell, and where that was
     _last_stderr = b""
+    _live: LiveOutput | None = None  # only for a job
 
     def __init__(self, ctx: CallContext, tool: Tool) -> None:
         self.ctx = ctx
@@ -82,11 +83,13 @@ class RunResult:
         # A prompt or a resource is the user's choice, and goes to the model whole.
         self.budget = Budget.of(tool.stated_max_output) if ctx.is_model and tool.spec.kind == "tool" else None
         self._output = _PagedOutput(self, self.budget) if self.budget else _RawOutput(self)
-        self._followers: list[LinesAsProgress | TerminalStream] = []
+        self._followers: list[LinesAsProgress | LiveOutput] = []
         if tool.spec.reports_lines:
             self._followers.append(LinesAsProgress(redactor, ctx.progress, self._without_bash_errors))
         if ctx.is_job:
-            self._followers.append(TerminalStream(redactor, ctx.on_output, self._without_bash_errors, open_rows=1))
+            redactors = redactor, self.stderr_redactor if tool.limits.stderr == "tail" else None
+            self._live = LiveOutput(redactors, self._without_bash_errors, ctx.on_lines, ctx.on_output)
+            self._followers.append(self._live)
 
     def on_stdout(self, chunk: bytes) -> None:
         self._output.stdout.feed(chunk)
@@ -97,6 +100,8 @@ class RunResult:
 
     def on_stderr(self, chunk: bytes) -> None:
         self._output.stderr.feed(chunk)
+        if self._live:
+            self._live.feed_stderr(chunk)
         self._last_stderr = (self._last_stderr + chunk)[-_LAST_STDERR_BYTES:]
 
     def on_exit(self, ending: Ending, status: int | None, output: OutputEnd) -> None:
@@ -120,6 +125,7 @@ class RunResult:
         if self.status != 0 or self.tool.limits.stderr == "merge":
             self.stdout = self.take_bash_errors(self.stdout).rstrip("\n")
         ctx = self.ctx
+        ctx.was_lost = self.ending is Ending.LOST
         if self.bash_errors or self.stderr:
             in_stderr = (found[0].strip() for found in self.tool.script.bash_error.finditer(self.stderr))
             self.bash_errors = [*map(self.stderr_redactor.mask, self.bash_errors), *in_stderr]

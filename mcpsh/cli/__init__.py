@@ -3,14 +3,13 @@
 import gc
 import importlib
 import os
-import signal
 import sys
-from contextlib import suppress
 
 import click
 
 from mcpsh.base import __version__
 from mcpsh.base.errors import McpshError
+from mcpsh.cli import front
 
 # Each command and the module of this package that defines it, under its heading in --help.
 _BY_HEADING = {
@@ -22,10 +21,9 @@ _BY_HEADING = {
         "migrate": "authoring",
     },
     "Give them to a client": {"install": "install", "uninstall": "install", "serve": "serve", "bundle": "install"},
-    "Long jobs and teams": {"jobs": "call", "worker": "serve", "token": "token"},
+    "Long jobs and teams": {"jobs": "jobs", "worker": "serve", "token": "token"},
 }
 COMMANDS = {name: module for commands in _BY_HEADING.values() for name, module in commands.items()}
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class _LazyGroup(click.Group):
@@ -67,14 +65,16 @@ def main() -> None:
     if sys.getfilesystemencoding() != "utf-8":  # scripts, settings and arguments are UTF-8, whatever the locale
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     if os.getpid() == 1:
-        _stay_behind_as_init()
+        front.stay_behind_as_init()
     gc.disable()  # while importing, which makes no garbage; `running.run` turns it on again
     _fill_closed_descriptors()
     try:
         group(prog_name="mcpsh")
     except McpshError as error:
         click.echo(f"mcpsh: {error}", err=True)
-        sys.exit(2)
+        front.exit(2)
+    except SystemExit as end:
+        front.exit(int(end.code or 0))
 
 
 def _fill_closed_descriptors() -> None:
@@ -82,25 +82,3 @@ def _fill_closed_descriptors() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
-
-
-def _stay_behind_as_init() -> None:
-    """Fork, return in the child, and stay behind to reap orphans, as process 1 of a container must.
-
-    The server itself cannot do that, as it would take exit statuses that its own code is waiting for.
-    """
-    signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # process 1 loses a signal that has no handler yet
-    if child := os.fork():
-
-        def pass_on(number: int, _: object) -> None:
-            with suppress(ProcessLookupError):
-                os.kill(child, number)
-
-        for number in _PASSED_ON:
-            signal.signal(number, pass_on)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
-    while child:
-        pid, status = os.wait()
-        if pid == child:
-            code = os.waitstatus_to_exitcode(status)
-            os._exit(code if code >= 0 else 128 - code)

@@ -1,10 +1,9 @@
-"""`mcpsh call` and `mcpsh jobs`, which use a server from the terminal."""
+"""`mcpsh call`, which uses a server from the terminal."""
 
 import logging
 import os
 import re
 import sys
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -13,16 +12,13 @@ import click
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
-from mcpsh.base.log import Record
 from mcpsh.calls import failures
 from mcpsh.calls.caller import CallRecord
-from mcpsh.calls.failures import Failed
 from mcpsh.cli import options, running, terminal
 from mcpsh.cli.running import logging_to
+from mcpsh.cli.serve import detach_for_jobs
 from mcpsh.config import resolving
-from mcpsh.config.kinds import OWNER
 from mcpsh.config.resolving import Config
-from mcpsh.jobs.record import MAX_OUTPUT_BYTES, line_of
 from mcpsh.schema import params
 from mcpsh.schema.patterns import MatchTimeout
 from mcpsh.script import reader
@@ -84,13 +80,14 @@ def call_command(
     TOOL may also be a prompt's name or a resource's URI. Values are typed by the schema; repeat NAME=VALUE
     for an array. Exits with 0, with 1 if the call failed, or with 2 if the command line or the script is wrong.
     """
-    server, settings = McpServer(config._replace(trace=trace, shows_all_output=True)), config.settings
+    settings, is_detached = config.settings, detach_for_jobs(config)
+    server = McpServer(config._replace(trace=trace, shows_all_output=True), is_detached)
     ended: list[CallRecord] = []
     server.observers.append(lambda event: ended.append(event) if isinstance(event, CallRecord) else None)
-    if settings.log_file or not settings.log_level:  # otherwise the log itself is on the screen
-        server.log.send_to(_show_record, logging.INFO)
+    terminal.show_warnings(server.log, settings)
 
-    async def call(_: running.Signals) -> tuple[Json, terminal.LiveOutput, list[str]]:
+    async def call(signals: running.Signals) -> tuple[Json, terminal.LiveOutput, list[str]]:
+        running.outlive_front(server, signals)
         async with server.running():
             source = config.file or config.scripts[0].path
             method, request = _request(server.registry, source.name, name, is_prompt, pairs, as_json)
@@ -118,13 +115,6 @@ def call_command(
         shown = [block.get("text") for block in result.get("content", ())] if is_on_screen else []
         _summarise(ended[-1], failed, shown)
     sys.exit(int(failed))
-
-
-def _show_record(record: Record) -> None:
-    """Show what the script logs, and warnings. The call's own outcome comes last, in the summary."""
-    if "outcome" not in record.fields and (record.message == "mcp_log" or record.level > logging.INFO):
-        said = text.one_line(record.fields.get("text", record.message))
-        terminal.remark(f"{logging.getLevelName(record.level).lower()}: {said}", "yellow")
 
 
 def _request(
@@ -183,67 +173,3 @@ def _summarise(call: CallRecord, failed: bool, shown: list[str]) -> None:
         terminal.remark(f"--- {call.outcome}, logged at {logging.getLevelName(call.level)}", colour)
         if call.detail:
             terminal.remark(text.readable(call.detail.encode(errors="replace")))
-
-
-@click.command("jobs", cls=options.ByTopic)
-@options.script_argument
-@click.argument("id", required=False)
-@click.option("--follow", is_flag=True, help="Show the job's output as it comes, and then its result.")
-@click.option("--cancel", is_flag=True, help="Stop the job.")
-@options.configured()
-def jobs_command(config: Config, id: str | None, follow: bool, cancel: bool) -> None:
-    """List the background jobs, or show the one with this ID.
-
-    Exits with 1 if that job has failed, was lost, or was cancelled by someone else.
-    """
-    if (follow or cancel) and not id:
-        raise click.UsageError("--follow and --cancel need a job's ID. Without them, this lists the jobs.")
-    options.refuse_a_second_script(id or "")
-    server = McpServer(config)
-    server.owner = server.owner._replace(sees_all_jobs=True)
-
-    async def look(_: running.Signals) -> bool:
-        async with server.running():
-            if not server.has_jobs_for(server.owner):
-                raise McpshError("there is no @background tool, so there are no jobs", "Name the script that has one.")
-            try:
-                return await _show(server, id, follow, cancel) if id else await _list(server)
-            except Failed as failed:
-                if failed.failure.detail:
-                    raise McpshError(failed.failure.detail) from None
-                raise McpshError(f"there is no job {id}", "`mcpsh jobs` with no ID lists them.") from None
-
-    with logging_to(server.log, config.settings, None):
-        sys.exit(0 if running.run(look) else 1)
-
-
-async def _list(server: McpServer) -> bool:
-    jobs = await server.jobs.latest(server.owner)
-    for job in jobs:
-        click.echo("\t".join(line_of(job) + [job.caller] * (job.caller != OWNER)))
-    if not jobs:
-        terminal.remark("There are no jobs.")
-    return True
-
-
-async def _show(server: McpServer, id: str, follow: bool, cancel: bool) -> bool:
-    jobs = server.jobs
-    job = await jobs.find(id, server.owner)
-    if cancel:
-        job = await jobs.cancel(job)
-    if not (follow or cancel or job.is_final):
-        terminal.remark("\t".join(line_of(job)))
-        click.echo(await jobs.output(job, 0, MAX_OUTPUT_BYTES), nl=False)
-        return True
-    entry = server.registry.find("tool", job.tool)
-    live = terminal.LiveOutput(is_aside=bool(entry and entry.output))
-    client = LocalClient(server, live if follow or (job.is_final and not job.outcome and not cancel) else None)
-    reply = await client.follow(
-        id, terminal.fill_form, partial(terminal.progress_display, job.tool) if follow else nullcontext
-    )
-    job = await jobs.find(id, server.owner)
-    if not cancel:
-        terminal.show_result(live.rest_of(reply["result"]), job.tool, Path())
-    for line in ("\t".join(line_of(job)), *await terminal.explanation(server, id)):
-        terminal.remark(line)
-    return cancel or job.outcome == "ok"

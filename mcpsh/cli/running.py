@@ -4,13 +4,18 @@ import asyncio
 import gc
 import logging
 import signal
+import socket
 import sys
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mcpsh.base.log import Log, describe, writing_log
+from mcpsh.cli import front
 from mcpsh.config.settings import Settings
+
+if TYPE_CHECKING:
+    from mcpsh.server.server import McpServer
 
 T = TypeVar("T")
 
@@ -22,6 +27,8 @@ class Signals:
         self.stop = asyncio.Event()
         self.hurry = asyncio.Event()  # set by a second signal
         self.is_handled = False
+        self.last = 0  # the number of the latest one
+        self.on_direct_signal: Callable[[], None] = lambda: None  # for one that did not come through the front
 
 
 def run(main: Callable[[Signals], Coroutine[Any, Any, T]]) -> T:
@@ -38,22 +45,47 @@ def run(main: Callable[[Signals], Coroutine[Any, Any, T]]) -> T:
 
 
 async def _supervise(main: Callable[[Signals], Coroutine[Any, Any, T]]) -> T:
-    signals, received = Signals(), list[int]()
+    signals, loop = Signals(), asyncio.get_running_loop()
+    seen_from: set[str] = set()  # what signals all our processes reaches us twice, and that is no second signal
 
-    def on_signal(number: int) -> None:
-        received.append(number)
-        (signals.hurry if signals.stop.is_set() else signals.stop).set()
+    def on_signal(number: int, source: str) -> None:
+        signals.last = number
+        (signals.hurry if source in seen_from else signals.stop).set()
+        seen_from.add(source)
+        if source == "direct":
+            signals.on_direct_signal()
         if not signals.is_handled:
             task.cancel()
 
+    def on_front(line: socket.socket) -> None:
+        numbers = b""
+        with suppress(ConnectionError):
+            numbers = line.recv(16)
+        if not numbers:
+            loop.remove_reader(line)
+        for number in numbers or [signal.SIGHUP] * 2 * (not front.is_released):  # it was killed, so calls end now
+            on_signal(number, "front")
+
     # This comes before bash starts, which would inherit an ignored signal and could never undo that.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    for number in front.SIGNALS:
+        loop.add_signal_handler(number, on_signal, number, "direct")
+    if front.line:
+        loop.add_reader(front.line, on_front, front.line)
     task = asyncio.create_task(main(signals))
     await asyncio.wait([task])
     if task.cancelled():
-        sys.exit(128 + received[-1])
+        sys.exit(128 + signals.last)
     return task.result()
+
+
+def outlive_front(server: "McpServer", signals: Signals) -> None:
+    """Have a server let its front go when only jobs are left, and end those on a signal that is meant for it."""
+
+    def release() -> None:
+        status = 128 + signals.last if signals.last and not signals.is_handled else 0
+        front.release(status, server.settings.audit_log, server.settings.log_file)
+
+    server.on_lingering, signals.on_direct_signal = release, server.end_jobs_at_exit
 
 
 @contextmanager

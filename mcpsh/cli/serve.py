@@ -13,10 +13,10 @@ import click
 
 from mcpsh.base import __version__
 from mcpsh.base.errors import McpshError
-from mcpsh.cli import options
+from mcpsh.cli import front, options
 from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.config.settings import NEED_HTTP, flag
-from mcpsh.loading.starting import StartedScript, start_script
+from mcpsh.loading.starting import StartedScript, seems_to_have_jobs, start_script
 
 
 @click.command("serve", cls=options.ByTopic)
@@ -32,6 +32,7 @@ def serve_command(config: Config) -> None:
     for name in NEED_HTTP if not settings.http else ():
         if getattr(settings, name):
             raise McpshError(f"{flag(name)} does nothing over stdio", "Add --http, such as --http 8000.")
+    is_detached = detach_for_jobs(config)
     # These settings can still stop the start, and then none of the script's code may have run.
     may_start_early = not (settings.http or settings.audit_log or settings.store)
     started = [_start_early(script, config) for script in config.scripts] if may_start_early else []
@@ -50,9 +51,10 @@ def serve_command(config: Config) -> None:
         if os.isatty(0):
             click.echo("mcpsh: waiting for an MCP client on stdin. To try a tool yourself, use `mcpsh call`.", err=True)
         wire = stdio.take_wire()
-    server = McpServer(config)
+    server = McpServer(config, is_detached)
 
     async def serve(signals: running.Signals) -> None:
+        running.outlive_front(server, signals)
         async with server.running(started=started, is_serving=True):
             tools = len(server.listed_for(server.owner, "tools"))
             server.log.write(logging.INFO, "serving", server=server.registry.name, tools=tools, mcpsh=__version__)
@@ -66,6 +68,14 @@ def serve_command(config: Config) -> None:
         running.run(serve)
 
 
+def detach_for_jobs(config: Config) -> bool:
+    """Detach from whoever started us if there will be jobs to run on this machine. Return whether we did."""
+    if isinstance(config.settings.store, str) or not any(seems_to_have_jobs(each, config) for each in config.scripts):
+        return False
+    front.detach()
+    return True
+
+
 def _import_asyncio_without_tls() -> None:
     """Keep asyncio from loading OpenSSL, which takes a twentieth of the start. A library that needs it still can."""
     if "ssl" not in sys.modules:
@@ -76,7 +86,7 @@ def _import_asyncio_without_tls() -> None:
 
 def _start_early(script: ScriptConfig, config: Config) -> StartedScript | None:
     """Start a script's bash before there is an event loop. If we exit meanwhile, its watchdog cleans up."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # bash must not inherit one as ignored
+    for number in front.SIGNALS:  # bash must not inherit one as ignored
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         return start_script(script, config)

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import itertools
+import logging
 import mimetypes
 import os
 import re
@@ -17,7 +18,9 @@ import click
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import Location, McpshError
 from mcpsh.base.jsontext import Json
+from mcpsh.base.log import Log, Record
 from mcpsh.calls.failures import Failed, Failure
+from mcpsh.config.settings import Settings
 from mcpsh.schema.messages import describe_schema, faults_of
 from mcpsh.schema.repair import repair
 from mcpsh.schema.validation import Schema
@@ -35,6 +38,18 @@ def styled(words: str, colour: str | None = None, bold: bool = False) -> str:
 
 def remark(words: str, colour: str | None = None) -> None:
     click.echo(styled(words, colour), err=True)
+
+
+def show_warnings(log: Log, settings: Settings) -> None:
+    """Show what a script logs, and warnings, unless the log itself is on the screen. Outcomes are shown apart."""
+
+    def show(record: Record) -> None:
+        if "outcome" not in record.fields and (record.message == "mcp_log" or record.level > logging.INFO):
+            said = text.one_line(record.fields.get("text", record.message))
+            remark(f"{logging.getLevelName(record.level).lower()}: {said}", "yellow")
+
+    if settings.log_file or not settings.log_level:
+        log.send_to(show, logging.INFO)
 
 
 def near(where: Location) -> Location:
@@ -180,14 +195,16 @@ class LiveOutput:
 
 
 async def explanation(server: McpServer, job_id: str) -> list[str]:
-    """Return what only the operator is told of a job that has failed."""
+    """Return what only the operator is told of a job that has ended."""
     try:
         job = await server.jobs.find(job_id, server.owner)
         ended = await server.jobs.result(job) if job.outcome else None
     except Failed:
         return []
-    if not (ended and isinstance(ended.verdict, Failure)):
+    if not ended:
         return []
+    if not isinstance(ended.verdict, Failure):
+        return ["--- stderr", ended.stderr] if ended.stderr and ended.stderr not in ended.verdict.text else []
     is_shown = ended.verdict.is_plain and any(ended.stderr in message for message in ended.verdict.messages)
     stderr = ["--- stderr", ended.stderr] if ended.stderr and not is_shown else []
     return [*stderr, f"--- {ended.outcome}", *filter(None, [text.plain(ended.verdict.detail or "")])]

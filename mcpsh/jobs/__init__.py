@@ -1,1 +1,1 @@
-"""Background jobs: one record, two stores for it, and the two ways to run it."""
+"""Background jobs: their record, the two stores for it, and what runs them."""

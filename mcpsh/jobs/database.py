@@ -15,7 +15,8 @@ from mcpsh.base.errors import McpshError
 
 Run = Callable[..., list[Any]]  # runs a statement, with a ? for each value that follows, and returns its rows
 
-# Step N takes a store from version N to N + 1. A step that has been released never changes; add another.
+# The steps that build a store. One that has been released never changes; add another. A step that older releases
+# cannot work with puts its number in mcpsh_version. After any other, the jobs that they are running still finish.
 MIGRATIONS = [
     [
         """CREATE TABLE mcpsh_jobs (
@@ -32,11 +33,17 @@ MIGRATIONS = [
         """CREATE TABLE mcpsh_chunks (
             text TEXT NOT NULL REFERENCES mcpsh_texts ON DELETE CASCADE, stop BIGINT NOT NULL, data BYTEA NOT NULL,
             PRIMARY KEY (text, stop))""",
+        "INSERT INTO mcpsh_version VALUES (1)",
     ],
     [
         # Each requestState that a server has taken back, until it expires.
         "CREATE TABLE mcpsh_used_states (nonce TEXT PRIMARY KEY, expires DOUBLE PRECISION NOT NULL)",
         "CREATE INDEX mcpsh_used_states_by_expiry ON mcpsh_used_states (expires)",
+    ],
+    [
+        "ALTER TABLE mcpsh_jobs ADD COLUMN details TEXT",
+        "CREATE INDEX mcpsh_jobs_by_state ON mcpsh_jobs (script, state, caller)",
+        "CREATE TABLE mcpsh_workers (id TEXT PRIMARY KEY, versions TEXT NOT NULL, seen DOUBLE PRECISION NOT NULL)",
     ],
 ]
 
@@ -70,6 +77,13 @@ class Database(ABC):
     @abstractmethod
     def now(self, run: Run) -> float: ...
 
+    @abstractmethod
+    def has_table(self, name: str) -> bool:
+        """Return whether a table exists. Call it inside a transaction."""
+
+    def shrink(self) -> None:  # noqa: B027
+        """Give the space of deleted rows back to the disk, if the database does not do that by itself."""
+
     def close(self) -> None:
         with self._lock:
             self._disconnect()
@@ -79,24 +93,24 @@ class Database(ABC):
         if connection:
             connection.close()
 
+    def _steps_taken(self, run: Run) -> int:
+        tables = [table for table in ("mcpsh_version", "mcpsh_steps") if self.has_table(table)]
+        return max((number for table in tables for (number,) in run(f"SELECT * FROM {table}")), default=0)
 
-def bring_up_to_date(run: Run, place: str) -> None:
-    """Apply the missing migrations. Call it in a write transaction, so that a failure changes nothing."""
-    run("CREATE TABLE IF NOT EXISTS mcpsh_version (version INTEGER NOT NULL)")
-    found = version(run)
-    check_version(found, place)
-    for number, step in enumerate(MIGRATIONS[found:], found + 1):
-        for statement in step:
-            run(statement)
-        run("INSERT INTO mcpsh_version VALUES (?)", number)
+    def _migrate(self, run: Run) -> None:
+        """Take the missing steps. Call it in a write transaction, so that a failure changes nothing."""
+        run("CREATE TABLE IF NOT EXISTS mcpsh_version (version INTEGER NOT NULL)")
+        run("CREATE TABLE IF NOT EXISTS mcpsh_steps (step INTEGER NOT NULL)")
+        taken = self._steps_taken(run)
+        for number, step in enumerate(MIGRATIONS[taken:], taken + 1):
+            for statement in step:
+                run(statement)
+            run("INSERT INTO mcpsh_steps VALUES (?)", number)
 
 
-def version(run: Run) -> int:
-    return int(run("SELECT coalesce(max(version), 0) FROM mcpsh_version")[0][0])
-
-
-def check_version(version: int, place: str) -> None:
-    if version > len(MIGRATIONS):
+def check_version(run: Run, place: str) -> None:
+    """Raise StoreError if a newer mcpsh has changed the store in a way that this one cannot work with."""
+    if (version := run("SELECT max(version) FROM mcpsh_version")[0][0]) > len(MIGRATIONS):
         cause = f"it is of version {version}, and this mcpsh knows only up to {len(MIGRATIONS)}"
         raise StoreError(place, cause, "Upgrade mcpsh, or give it another --store.")
 
@@ -119,6 +133,13 @@ class Sqlite(Database):
     def now(self, run: Run) -> float:
         return time.time()
 
+    def has_table(self, name: str) -> bool:
+        return bool(self._run("SELECT 1 FROM sqlite_master WHERE name = ?", name))
+
+    def shrink(self) -> None:
+        with self._lock, suppress(sqlite3.Error, OSError):  # it takes a moment with no other writer, and some room
+            self._connected().executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+
     @contextmanager
     def transaction(self, writes: bool) -> Iterator[Run]:
         with self._lock:
@@ -126,7 +147,7 @@ class Sqlite(Database):
                 connection = self._connected()
                 with connection:
                     connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                    check_version(version(self._run), str(self._file))  # another process may have upgraded it
+                    check_version(self._run, str(self._file))
                     yield self._run
             except (sqlite3.Error, OSError) as error:
                 self._disconnect()
@@ -148,7 +169,9 @@ class Sqlite(Database):
         return self._connection.execute(statement, values).fetchall()
 
     def _connected(self) -> sqlite3.Connection:
-        with suppress(FileNotFoundError):  # reconnect if the file was moved, or no runner would find our new jobs
+        with suppress(
+            FileNotFoundError
+        ):  # reconnect if the file was moved, or no other process would find our new jobs
             if self._connection and self._opened and os.path.samestat(self._opened, self._file.stat()):
                 return self._connection
         self._disconnect()
@@ -161,10 +184,10 @@ class Sqlite(Database):
                 self._create()
         self._opened = self._file.stat()
         connection = self._connection = self._open(self._file)
-        if version(self._run) < len(MIGRATIONS):
+        if self._steps_taken(self._run) < len(MIGRATIONS):
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
-                bring_up_to_date(self._run, str(self._file))
+                self._migrate(self._run)
         return connection
 
     def _create(self) -> None:
@@ -174,7 +197,7 @@ class Sqlite(Database):
         connection = self._connection = self._open(draft)
         with connection:
             connection.execute("BEGIN")
-            bring_up_to_date(self._run, str(self._file))
+            self._migrate(self._run)
         connection.execute("PRAGMA journal_mode = WAL")
         self._disconnect()
         for suffix in ("-wal", "-shm"):  # SQLite would mistake those left by a moved database for this one's

@@ -1,109 +1,91 @@
-"""`JobExecutor`: runs one job in this process, as an ordinary call whose client is the store."""
+"""`JobExecutor` holds one job while this process runs it, and `JobContext` makes that an ordinary call."""
 
 import asyncio
 import logging
+import math
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import ParamSpec, TypeVar
-
-import anyio
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, ParamSpec, TypeVar
 
 from mcpsh.base import jsontext
+from mcpsh.base.errors import McpshError, ShuttingDown
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
 from mcpsh.calls.call import call_tool
 from mcpsh.calls.caller import Caller, Grant, Origin
 from mcpsh.calls.context import CallContext, Services
 from mcpsh.calls.elicitation import Answer, Question
-from mcpsh.calls.failures import Failed, Failure, Success, internal_error
+from mcpsh.calls.failures import Failed, Failure, Success
+from mcpsh.calls.output import LiveOutput
 from mcpsh.calls.paging import Expired, character_start
 from mcpsh.config.kinds import OWNER
+from mcpsh.jobs import record
 from mcpsh.jobs.database import StoreError
 from mcpsh.jobs.record import MAX_OUTPUT_BYTES, Job, JobResult, State
-from mcpsh.jobs.store import MAX_BYTES, Store, share_output
+from mcpsh.jobs.store import Report, Store, share_output
+from mcpsh.jobs.versions import version_of
+from mcpsh.jobs.watcher import Watcher
+from mcpsh.loading.script import LoadedScript, Tool
+from mcpsh.script.specs import ToolSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Work = Callable[["JobExecutor"], Coroutine[Any, Any, JobResult | None]]
 
-
-LOOK_SECONDS = 0.2
-_REPORT_SECONDS = 2.0  # when there is no news
+_REPORT_SECONDS = 0.2  # between reports of news
 _QUESTION_SECONDS = 3600.0
 _RETRY_SECONDS = 24 * 3600.0  # how long a store that fails is tried again
 
 
 class JobExecutor:
-    """Claims one job, runs it and reports on it. If the store fails, the tool runs on and the reports wait."""
+    """Claims one job, and reports on it until it is over. If the store fails, the tool runs on and the reports wait."""
 
-    def __init__(self, store: Store, id: str, log: Log, is_stopping: Callable[[], bool]) -> None:
-        self._store = store
-        self._id = id
+    def __init__(self, job: Job, name: str, store: Store, watcher: Watcher, log: Log) -> None:
+        self.job = job
+        self.store = store
+        self.is_interrupted = False  # by a shutdown that does not wait for jobs
+        self.progress: Json | None = None
+        self.live: LiveOutput | None = None
+        self.has_news = asyncio.Event()
+        self._name = name
+        self._watcher = watcher
         self._log = log
-        self._is_stopping = is_stopping
-        self._name = os.urandom(8).hex()
-        self._progress: Json | None = None
         self._unsent = bytearray()
-        self._sent_bytes = 0
-        self._has_news = False
-        self._reported_at = time.monotonic()
+        self._sent_bytes = job.output_size  # that of a worker before us
+        self._stopped = asyncio.Event()
 
-    async def claim(self) -> Job | None:
-        """Try to start the job. Return it, still queued if its turn has not come, or None if it is not ours."""
-        job = await self._retrying(self._store.claim, self._id, self._name)
-        if job and job.state == State.RUNNING and not self._sent_bytes:
-            self._sent_bytes = job.output_size  # that of a runner before us
-        return job
+    async def run(self, work: Work, heartbeat_seconds: float) -> None:
+        """Do `work`, and store its result. It is cancelled if the job is, or if the job is no longer ours."""
+        working = asyncio.create_task(work(self))
+        others = [self._stopped.wait(), self._wait_until_withdrawn(), self._keep_reporting(heartbeat_seconds)]
+        tasks = [working, *map(asyncio.create_task, others)]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks[:3]:
+                task.cancel()
+            await asyncio.wait([working])  # the job keeps its slot, and its heartbeat, until its processes are gone
+            tasks[3].cancel()
+        await self._report(None if working.cancelled() else working.result(), is_last=True)
 
-    async def perform(self, job: Job, server: Services) -> None:
-        """Run a job that has been claimed, and store its result."""
-        if not (tool := server.registry.find("tool", job.tool)):
-            await self.finish(JobResult(internal_error(job.tool, "the script no longer serves it")))
-            return
-        request = await self._retrying(self._store.document, self._id, "request")
-        if not request:
-            return  # it has been given up meanwhile
-        ctx = JobContext(server, self, job, request)
-        async with anyio.create_task_group() as reporting:
-            call = asyncio.create_task(call_tool(ctx, tool, request["arguments"]))
-            reporting.start_soon(self._keep_reporting, call.cancel)
-            try:
-                await asyncio.wait([call])
-            finally:
-                call.cancel()
-            for output in ctx.spooled:
-                with suppress(Expired):
-                    await self._retrying(share_output, self._store.database, output, job.caller, job.ttl, MAX_BYTES)
-            reporting.cancel_scope.cancel()
-        verdict = None if call.cancelled() else call.result()
-        assert isinstance(verdict, Success | Failure | None)
-        await self.finish(verdict and JobResult(verdict, ctx.status, ctx.stderr[-8000:]))
+    def stop(self) -> None:
+        self._stopped.set()
 
-    async def finish(self, ended: JobResult | None) -> None:
-        """Store the job's result or, with None, that it was cancelled."""
-        await self._report()
-
-        def final(job: Job) -> Job:
-            if not job.is_held_by(self._name):
-                return job
-            job = job._replace(questions={}, responses={})
-            return (
-                job._replace(state=State.COMPLETED, outcome=ended.outcome)
-                if ended
-                else job._replace(state=State.CANCELLED)
-            )
-
-        await self._retrying(self._store.change, self._id, final, ended)
-
-    def note_progress(self, progress: Json) -> None:
-        self._progress, self._has_news = progress, True
-
-    def note_output(self, lines: str) -> None:
-        data = lines.encode(errors="replace")
-        room = MAX_OUTPUT_BYTES - self._sent_bytes - len(self._unsent)
-        self._unsent += data[: character_start(data, room)] if room > 3 else b""
-        self._has_news = True
+    async def claim(self, waits: bool = True) -> bool:
+        """Start the job when its turn comes. Return False if it is not ours to start."""
+        async for job in self._watcher.follow(self.job, math.inf if waits else 0):
+            if self.is_interrupted:
+                break
+            if job.state != State.RUNNING or job.holder != self._name:
+                if not (claimed := await self.retrying(self.store.claim, job.id, self._name)):
+                    break
+                job = claimed
+            if job.state == State.RUNNING:
+                self.job = job
+                return True
+        return False
 
     async def ask(self, requests: Mapping[str, Json]) -> Mapping[str, Json]:
         """Store questions and return their responses, or raise Failed. The job's slot is free meanwhile."""
@@ -112,53 +94,100 @@ class JobExecutor:
             is_ours = job.is_held_by(self._name) and job.state == State.RUNNING and not job.is_cancelling
             return job._replace(state=State.ASKING, questions=requests) if is_ours else job
 
-        await self._retrying(self._store.change, self._id, asking)
-        deadline = time.monotonic() + _QUESTION_SECONDS
-        while not ((job := await self._retrying(self._store.get, self._id)) and job.state == State.QUEUED):
-            if time.monotonic() > deadline:
-                message = "A question got no answer in an hour, so the job did not finish. Ask the user how to go on."
-                raise Failed(Failure("user_action_required", (message,)))
-            await self._pause(job)
-        while not ((claimed := await self.claim()) and claimed.state == State.RUNNING):
-            await self._pause(claimed)
-        return job.responses
-
-    async def _pause(self, job: Job | None) -> None:
-        """Sleep briefly, or raise Failed if the host is stopping. No process is running whose end would tell us."""
-        if job and self._is_stopping():
+        job = await self.retrying(self.store.change, self.job.id, asking) or self.job
+        async for job in self._watcher.follow(job, _QUESTION_SECONDS):  # noqa: B020
+            if job.state == State.QUEUED or self.is_interrupted:
+                break
+        if job.state == State.QUEUED and await self.claim():
+            return job.responses
+        if self.is_interrupted:
             message = f"{job.tool} did not finish, because its host shut down while it was waiting at a question."
             raise Failed(Failure("retryable_transient_error", (message,), unsafe_to_repeat=not job.is_idempotent))
-        await anyio.sleep(LOOK_SECONDS)
+        message = "A question got no answer in an hour, so the job did not finish. Ask the user how to go on."
+        raise Failed(Failure("user_action_required", (message,)))
 
-    async def _keep_reporting(self, cancel: Callable[[], object]) -> None:
-        while True:
-            await anyio.sleep(LOOK_SECONDS)
-            if self._has_news or time.monotonic() - self._reported_at > _REPORT_SECONDS:
-                job = await self._report()
-            else:
-                job = await self._retrying(self._store.get, self._id)
-            if not job or job.is_cancelling or not job.is_held_by(self._name):
-                cancel()
+    async def try_again(self) -> bool:
+        """Count another try after a run whose outcome is unknown, if that is safe. Otherwise mark the job lost."""
 
-    async def _report(self) -> Job | None:
-        output, self._has_news, self._reported_at = bytes(self._unsent), False, time.monotonic()
-        job = await self._retrying(self._store.report, self._id, self._name, self._progress, self._sent_bytes, output)
-        self._sent_bytes += len(output)
-        del self._unsent[: len(output)]
-        return job
+        def again(job: Job) -> Job:
+            if not job.is_held_by(self._name):
+                return job
+            return job._replace(tries=job.tries + 1) if job.may_run_again else record.lost(job)
 
-    async def _retrying(self, method: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        job = await self.retrying(self.store.change, self.job.id, again)
+        return bool(job and job.is_held_by(self._name))
+
+    def add_output(self, lines: str) -> None:
+        data = lines.encode(errors="replace")
+        room = MAX_OUTPUT_BYTES - self._sent_bytes - len(self._unsent)
+        self._unsent += data[: character_start(data, room)] if room > 3 else b""
+
+    async def retrying(self, method: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        """Call a method of the store, again and again for as long as the store fails."""
         deadline, has_warned = time.monotonic() + _RETRY_SECONDS, False
         while True:
             try:
-                return await self._store.run(method, *arguments, **keywords)
+                return await self.store.run(method, *arguments, **keywords)
             except StoreError as error:
                 if time.monotonic() > deadline:
                     raise
                 if not has_warned:
-                    self._log.write(logging.WARNING, "the store fails; trying again", id=self._id, detail=str(error))
+                    self._log.write(logging.WARNING, "the store fails; trying again", id=self.job.id, detail=str(error))
                 has_warned = True
-                await anyio.sleep(1)
+                await asyncio.sleep(1)
+
+    async def _wait_until_withdrawn(self) -> None:
+        async for job in self._watcher.follow(self.job):
+            if job.is_final or job.is_cancelling or (self.job.holder == self._name != job.holder):
+                return
+
+    async def _keep_reporting(self, heartbeat_seconds: float) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if heartbeat_seconds == math.inf else heartbeat_seconds):
+                    await self.has_news.wait()
+                await asyncio.sleep(_REPORT_SECONDS)  # so a short job makes no report but its last
+            await self._report()
+
+    async def _report(self, ended: JobResult | None = None, is_last: bool = False) -> None:
+        self.has_news.clear()
+        last_line, stderr = (self.live.last_line(), self.live.stderr()) if self.live and not ended else ("", "")
+        news = Report(self.progress, self._sent_bytes, bytes(self._unsent), last_line, stderr)
+        await self.retrying(self.store.report, self.job.id, self._name, news, ended, is_last)
+        self._sent_bytes += len(news.output)
+        del self._unsent[: len(news.output)]
+
+
+def request_of(ctx: CallContext) -> Json:
+    """Return what a job keeps of its call. The names are a stored format."""
+    return {
+        "arguments": ctx.arguments,
+        "answers": [answer._asdict() for answer in ctx.elicitation.answers],
+        "capabilities": ctx.capabilities,
+        "is_model": ctx.is_model,
+        "scopes": ctx.caller.grant and sorted(ctx.caller.grant.scopes),
+        "origin": ctx.server.redactor.mask_json(ctx.caller.origin._asdict()),
+        "trace_context": ctx.trace_context,
+    }
+
+
+async def call_as_job(server: Services, tool: Tool, executor: JobExecutor) -> JobResult | None:
+    """Call the tool of a job that has been claimed, and return the job's result."""
+    job, store = executor.job, executor.store
+    if not (request := await executor.retrying(store.document, job.id, "request")):
+        return None  # it has been given up meanwhile
+    while True:
+        ctx = JobContext(server, executor, tool, request)
+        verdict = await call_tool(ctx, tool.spec, request["arguments"])
+        if not ctx.was_lost:
+            break
+        if not await executor.try_again():
+            return None
+    assert isinstance(verdict, Success | Failure)
+    for output in ctx.spooled:
+        with suppress(Expired):
+            await executor.retrying(share_output, store.database, output, job.caller, job.ttl)
+    return JobResult(verdict, ctx.status, ctx.stderr[-8000:])
 
 
 class JobContext(CallContext):
@@ -166,22 +195,48 @@ class JobContext(CallContext):
 
     is_job = True
 
-    def __init__(self, server: Services, executor: JobExecutor, job: Job, request: Json) -> None:
+    def __init__(self, server: Services, executor: JobExecutor, tool: Tool, request: Json) -> None:
+        job = executor.job
         grant = None if job.caller == OWNER else Grant(job.caller, frozenset(request["scopes"]))
-        caller = Caller(grant, Origin(**request.get("origin", {})))
-        super().__init__(server, caller, request["capabilities"], request["is_model"], request.get("trace_context", {}))
+        caller = Caller(grant, Origin(**request["origin"]))
+        super().__init__(server, caller, request["capabilities"], request["is_model"], request["trace_context"])
         self.id = job.id
         self.elicitation.answers = [Answer(**answer) for answer in request["answers"]]
         self._executor = executor
+        self._script = tool.script
+
+    async def script_for(self, spec: ToolSpec) -> LoadedScript:
+        """Return the load that accepted the job. If its shell has died, only a new load of the same version will do."""
+        if self._executor.is_interrupted:
+            raise ShuttingDown
+        if self._script.shell.is_accepting:
+            return self._script
+        mount = next(mount for mount in self.server.mounts if mount.script.identity is self._script.identity)
+        stale = record.outdated(self._executor.job)
+        try:
+            script = await mount.live_script(for_a_job=True)
+        except McpshError as error:
+            raise Failed(stale._replace(detail=str(error))) from None
+        if not (tool := script.tool("tool", spec.name)) or version_of(tool) != self._executor.job.version:
+            raise Failed(stale)
+        return script
+
+    async def slot_for(self, tool: Tool) -> nullcontext[None]:
+        return nullcontext()  # the job has waited for its turn in the store
 
     def progress(self, done: float, total: float | None, message: str | None) -> None:
-        self._executor.note_progress(jsontext.present(done=done, total=total, message=message and message[:1000]))
+        self._executor.progress = jsontext.present(done=done, total=total, message=message and message[:1000])
+        self._executor.has_news.set()
 
-    def on_output(self, lines: str) -> None:
-        self._executor.note_output(lines)
+    def on_lines(self, lines: str) -> None:
+        self._executor.add_output(lines)
+
+    def on_output(self, live: LiveOutput) -> None:
+        self._executor.live = live
+        self._executor.has_news.set()
 
     async def ask(self, questions: Mapping[str, Question]) -> Mapping[str, Json]:
         # A key is never used twice in a task's life (ext-tasks, "Task Update Requests").
         keys = {f"{key}-{os.urandom(3).hex()}": key for key in questions}
-        requests = {new: questions[old].request(self.server.redactor) for new, old in keys.items()}
+        requests = {new: questions[old].request(self.redactor) for new, old in keys.items()}
         return {keys[key]: response for key, response in (await self._executor.ask(requests)).items()}

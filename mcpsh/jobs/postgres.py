@@ -3,30 +3,28 @@
 procrastinate's queue only wakes a worker: the job's record says what may run. Heartbeats show that a worker is alive.
 """
 
-import hashlib
 import json
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import procrastinate
+import procrastinate.schema
 import psycopg
 from procrastinate.exceptions import AlreadyEnqueued, ProcrastinateException
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from mcpsh.base.jsontext import Json
 from mcpsh.config.resolving import ScriptConfig
 from mcpsh.jobs import database, record
 from mcpsh.jobs.database import CommitUnconfirmed, Database, Run, StoreError
-from mcpsh.jobs.record import Job
+from mcpsh.jobs.record import ACTIVE, Job
 from mcpsh.jobs.store import Store
-from mcpsh.loading.script import LoadedScript
-from mcpsh.script.specs import ToolSpec
-from mcpsh.script.syntax import SyntaxTree, text_of
+from mcpsh.script.specs import ScriptSpec
 
 TASK = "mcpsh.run"
 
@@ -38,7 +36,11 @@ _CONNECTION_DEFAULTS = {
     "tcp_user_timeout": 30_000,
 }
 # A process that is frozen in a transaction must not hold up the others for long.
-_SESSION_TIMEOUTS = "SET idle_in_transaction_session_timeout = '5s'; SET statement_timeout = '20s'"
+_TIMEOUTS = "SET LOCAL idle_in_transaction_session_timeout = '5s'; SET LOCAL statement_timeout = '20s'"
+# Nothing is kept in a session, as a pooler such as PgBouncer may give each transaction another.
+CONNECTION_OPTIONS: dict[str, Any] = {"prepare_threshold": None}
+# procrastinate keeps no record of its migrations. Tables that have none of ours must be those of its version 3.4.
+_FIRST_QUEUE_STEP = "03.04.00_50_post_add_retry_failed_job_procedure.sql"
 
 SILENT_SECONDS = 30.0  # without a heartbeat for this long, a worker counts as dead
 _RECONNECT_SECONDS = 10.0  # the time that a worker gets for a heartbeat after an outage
@@ -66,6 +68,9 @@ class Postgres(Database):
     def now(self, run: Run) -> float:
         return float(run("SELECT extract(epoch FROM clock_timestamp())")[0][0])
 
+    def has_table(self, name: str) -> bool:
+        return bool(self._run("SELECT to_regclass(?)", name)[0][0])
+
     def uptime(self, run: Run) -> float:
         return float(run("SELECT extract(epoch FROM clock_timestamp() - pg_postmaster_start_time())")[0][0])
 
@@ -79,9 +84,8 @@ class Postgres(Database):
             error_type = StoreError
             try:
                 with self._connected().transaction():
-                    if writes:
-                        self._run("SELECT pg_advisory_xact_lock(?)", _WRITERS_LOCK)
-                    database.check_version(database.version(self._run), self.place)
+                    self._run(_TIMEOUTS + f"; SELECT pg_advisory_xact_lock({_WRITERS_LOCK})" * writes)
+                    database.check_version(self._run, self.place)
                     yield self._run
                     error_type = CommitUnconfirmed
             except (psycopg.Error, ProcrastinateException) as error:
@@ -98,6 +102,8 @@ class Postgres(Database):
     def wake_worker(self, job: Job) -> None:
         """Queue the job, inside the current transaction. Only workers with the job's version listen on its queue."""
         assert self._connection
+        if job.holder:  # it has waited at a question, and its executor sees its turn come
+            return
         with suppress(AlreadyEnqueued), self._connection.transaction():
             task = self._queue.configure_task(
                 TASK, queue=job.version, queueing_lock=job.id, connection=self._connection
@@ -106,7 +112,9 @@ class Postgres(Database):
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         assert self._connection
-        cursor = self._connection.execute(statement.replace("?", "%s").encode(), values or None)
+        cursor = self._connection.execute(
+            (statement.replace("?", "%s") if values else statement).encode(), values or None
+        )
         return cursor.fetchall() if cursor.description else []
 
     def _connected(self) -> psycopg.Connection[Any]:
@@ -116,91 +124,103 @@ class Postgres(Database):
                 return self._connection
             self._disconnect()
             self._has_failed = True
-        connection = self._connection = psycopg.connect(self.conninfo, autocommit=True)
+        connection = self._connection = psycopg.connect(self.conninfo, autocommit=True, **CONNECTION_OPTIONS)
         if self._has_failed:
             self._has_failed, self._reconnected_at = False, time.monotonic()
-        connection.execute(_SESSION_TIMEOUTS)
         # Looking first lets a role work that may not create tables, and keeps readers from waiting for a writer.
-        if not self._has_table("mcpsh_version") or database.version(self._run) < len(database.MIGRATIONS):
-            with connection.transaction():
-                self._run("SELECT pg_advisory_xact_lock(?)", _WRITERS_LOCK)
-                self._run("SET LOCAL statement_timeout = 0")  # a migration may take long
-                database.bring_up_to_date(self._run, self.place)
-                if not self._has_table("procrastinate_jobs"):
-                    connection.execute(self._queue.schema_manager.get_schema().encode())
+        if self._steps_taken(self._run) < len(database.MIGRATIONS) or self._queue_step() < _queue_steps()[-1].name:
+            try:
+                with connection.transaction():
+                    self._run(f"{_TIMEOUTS}; SET LOCAL statement_timeout = 0")  # a migration may take long
+                    self._run("SELECT pg_advisory_xact_lock(?)", _WRITERS_LOCK)
+                    self._migrate(self._run)
+                    self._migrate_queue()
+            except StoreError:
+                self._disconnect()
+                raise
         return connection
 
-    def _has_table(self, name: str) -> bool:
-        return bool(self._run("SELECT to_regclass(?)", name)[0][0])
+    def _queue_step(self) -> str:
+        """Return the name of procrastinate's last migration that we have recorded."""
+        rows = self._run("SELECT name FROM mcpsh_queue_steps") if self.has_table("mcpsh_queue_steps") else []
+        return max((name for (name,) in rows), default="")
+
+    def _migrate_queue(self) -> None:
+        """Create procrastinate's tables, or apply those of its own migrations that they lack."""
+        steps, schema = _queue_steps(), self._queue.schema_manager.get_schema()
+        last = self._queue_step()
+        if not self.has_table("procrastinate_jobs"):
+            self._run(schema)
+            last = steps[-1].name
+        elif not last and self._has_functions(re.findall(r"CREATE FUNCTION (\w+)", schema)):
+            last = steps[-1].name
+        elif not (last or self._has_functions(["procrastinate_retry_job_v2"])):
+            fix = "Apply procrastinate's migrations to them, or give mcpsh a database of its own."
+            raise StoreError(self.place, "another program made its tables with a procrastinate older than 3.4", fix)
+        for step in steps:
+            if step.name > (last or _FIRST_QUEUE_STEP):
+                self._run(step.read_text(encoding="utf-8"))
+        self._run("CREATE TABLE IF NOT EXISTS mcpsh_queue_steps (name TEXT PRIMARY KEY)")
+        self._run("INSERT INTO mcpsh_queue_steps VALUES (?) ON CONFLICT DO NOTHING", steps[-1].name)
+
+    def _has_functions(self, names: list[str]) -> bool:
+        query = "SELECT DISTINCT proname FROM pg_proc WHERE proname = ANY(?) AND pg_function_is_visible(oid)"
+        return len(self._run(query, names)) == len(set(names))
 
 
-class Workers:
-    """The job backend that leaves jobs in Postgres for `mcpsh worker` processes to take."""
+def _queue_steps() -> list[Path]:
+    return sorted(Path(procrastinate.schema.SchemaManager.get_migrations_path()).glob("*.sql"))
+
+
+class PostgresBackend:
+    """Leaves jobs in Postgres for `mcpsh worker` processes to take."""
+
+    heartbeat_seconds = 2.0
 
     def __init__(self, url: str) -> None:
         self.database = Postgres(url)
-        self.store = Store(self.database, self.database.wake_worker)
+        self.store = Store(self.database)
+        self.store.on_turn.append(self.database.wake_worker)
 
     @staticmethod
-    def script_name(served: ScriptConfig, script: LoadedScript) -> str:
+    def script_name(served: ScriptConfig, spec: ScriptSpec) -> str:
         """Return a name for the script that, unlike its path, is the same on every machine."""
-        return json.dumps([script.spec.header.name, served.prefix])
+        return json.dumps([spec.header.name, served.prefix])
 
-    @staticmethod
-    def version(served: ScriptConfig, script: LoadedScript, tool: ToolSpec) -> str:
-        """Return a digest of the tool's function, the functions that it names, and its schemas.
-
-        It covers the whole script if that cannot be parsed. Databases store it, so the formula must not change.
-        """
-        functions = _function_texts("\n".join(line for source in script.sources.values() for line in source.lines))
-        names = [tool.function] if tool.function in functions else []
-        for name in names:  # the list grows during the loop
-            names += [
-                word
-                for word in dict.fromkeys(re.findall(r"[\w:.-]+", functions[name]))
-                if word in functions and word not in names
-            ]
-        code = [*map(functions.get, names), *script.sandbox_terms] if names else script.fingerprint
-        schemas = tool.input.written, tool.output and tool.output.written
-        return hashlib.sha256(
-            json.dumps([Workers.script_name(served, script), tool.name, code, schemas]).encode()
-        ).hexdigest()[:32]
-
-    def submit(self, job: Job, request: Json, most_unfinished: int) -> Job:
-        """Store the job. Raise CommitUnconfirmed if there is no telling whether it was stored."""
-        try:
-            return self.store.add(job, request, most_unfinished)
-        except CommitUnconfirmed as error:
-            try:  # a write waits for the unconfirmed transaction to end
-                stored = self.store.change(job.id, lambda same: same)
-            except StoreError:
-                raise error from None
-            return stored or self.store.add(job, request, most_unfinished)
-
-    def settled(self, job: Job) -> Job:
-        """Return the job. If its worker has gone silent, or none ever took it, first mark it abandoned."""
-        if job.is_final:
-            return job
+    def settled(self, jobs: list[Job]) -> list[Job]:
+        """Return the jobs, after dealing with those whose worker has gone silent or that no worker will ever take."""
+        if not any(job.state in ACTIVE for job in jobs):
+            return jobs
         with self.database.transaction(writes=False) as run:
-            silence = self.database.now(run) - job.updated
-            uptime = self.database.uptime(run)
+            now, uptime = self.database.now(run), self.database.uptime(run)
+            offered = run("SELECT versions FROM mcpsh_workers WHERE seen > ?", now - SILENT_SECONDS)
+        versions = {version for (words,) in offered for version in words.split()}
         # No worker could send a heartbeat while the database was down.
         could_report = uptime > SILENT_SECONDS and self.database.seconds_since_outage() > _RECONNECT_SECONDS
-        if not (could_report and silence > SILENT_SECONDS if job.holder else silence > job.ttl):
-            return job
 
-        def abandon(now: Job) -> Job:
-            return record.abandoned(bool(now.holder), now) if now.updated == job.updated else now
+        def settle(job: Job) -> Job:
+            silence = now - job.updated
+            is_over = could_report and silence > SILENT_SECONDS if job.holder else silence > job.ttl
+            if job.state in ACTIVE and (is_over or not (job.holder or job.has_settings)):
+                job = self.store.change(job.id, partial(_abandoned, job.updated)) or job
+            return job._replace(lacks_worker=not job.holder and job.version not in versions)
 
-        return self.store.change(job.id, abandon) or job
+        return list(map(settle, jobs))
+
+    def advertise(self, worker: str, versions: Collection[str]) -> None:
+        """Record that a worker is alive and takes these versions, and drop what dead workers have left behind."""
+        with self.database.transaction(writes=True) as run:
+            now = self.database.now(run)
+            run("DELETE FROM mcpsh_workers WHERE id = ? OR seen < ?", worker, now - SILENT_SECONDS)
+            run("INSERT INTO mcpsh_workers VALUES (?, ?, ?)", worker, " ".join(versions), now)
+            run(
+                """DELETE FROM procrastinate_jobs WHERE task_name = ?
+                    AND NOT EXISTS (SELECT FROM mcpsh_jobs WHERE mcpsh_jobs.id = args->>'id')""",
+                TASK,
+            )
 
 
-@lru_cache(4)
-def _function_texts(code: str) -> dict[str, str]:
-    """Return the text of all the definitions of each function, or nothing if the code has a parse error."""
-    tree = SyntaxTree.of_text(code)
-    texts: dict[str, str] = {}
-    for _, node, _ in () if any(root.has_error for root in tree.roots.values()) else tree.definitions:
-        if name := text_of(node.child_by_field_name("name")):  # whole, even if it has a [
-            texts[name] = texts.get(name, "") + text_of(node)
-    return texts
+def _abandoned(last_heard: float, job: Job) -> Job:
+    if job.updated != last_heard:
+        return job
+    return record.restarted_or_lost(job) if job.holder and job.has_settings else record.lost(job)

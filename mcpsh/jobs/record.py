@@ -4,7 +4,7 @@
       ^  └───────│─────> completed (it never ran) or cancelled
       └─ asking <┘
 
-A final state never changes, and only the runner that holds a job may report on it. So a runner that froze and was
+A final state never changes, and only the executor that holds a job may report on it. So a worker that froze and was
 given up for lost can do no harm when it comes back.
 """
 
@@ -27,10 +27,13 @@ class State(enum.StrEnum):
     ASKING = enum.auto()
     COMPLETED = enum.auto()  # it has a result, which may be a failure
     CANCELLED = enum.auto()
-    LOST = enum.auto()  # its runner is gone, and its outcome unknown
+    LOST = enum.auto()  # its process is gone, and its outcome unknown
 
 
 FINAL = (State.COMPLETED, State.CANCELLED, State.LOST)
+UNFINISHED = tuple(state for state in State if state not in FINAL)
+ACTIVE = (State.QUEUED, State.RUNNING, State.ASKING)  # a process has to be alive for these
+NO_CALLER = ""  # marks a row that only holds a slot, for a foreground call that shares a limit with jobs
 
 
 class Job(NamedTuple):
@@ -40,7 +43,7 @@ class Job(NamedTuple):
     script: str  # only servers of this script see it
     caller: str
     tool: str
-    version: str  # only a runner of this version of the tool may run it
+    version: str  # a digest of the code and the settings that it was accepted under, and may only run with
     slot: str  # the jobs of one slot share `concurrency`
     concurrency: int
     is_idempotent: bool
@@ -57,6 +60,11 @@ class Job(NamedTuple):
     responses: Mapping[str, Json] = {}
     output_size: int = 0
     outcome: str | None = None  # once it is completed: ok, or a failure's code
+    # The fields from here on are stored apart, as the job's details.
+    has_settings: bool = False  # whether `version` covers the settings, which that of 0.2.0 did not
+    last_line: str = ""  # of its output, while that line is unfinished
+    stderr: str = ""  # the end of it so far
+    lacks_worker: bool = False  # whether no live worker has its version. Each look at the job works this out anew
 
     @property
     def is_final(self) -> bool:
@@ -67,19 +75,19 @@ class Job(NamedTuple):
         return self.updated + self.ttl if self.is_final else None
 
     @property
-    def may_run_again(self) -> bool:
-        return (self.is_idempotent or not self.holder) and not self.is_cancelling and self.tries < _MAX_TRIES
+    def has_started(self) -> bool:
+        return bool(self.holder) or self.tries > 1
 
     @property
-    def place_in_line(self) -> tuple[int, float]:
-        return self.turn, self.created
+    def may_run_again(self) -> bool:
+        return self.is_idempotent and not self.is_cancelling and self.tries < _MAX_TRIES
 
     def is_held_by(self, holder: str) -> bool:
         return self.holder == holder and not self.is_final
 
 
 def cancelled(job: Job) -> Job:
-    """Return the job cancelled. A running job is only marked, and ends when its runner has stopped the tool."""
+    """Return the job cancelled. A running job is only marked, and ends when its executor has stopped the tool."""
     if job.state == State.RUNNING:
         return job._replace(is_cancelling=True)
     return job._replace(state=State.CANCELLED, questions={}, responses={})
@@ -95,12 +103,15 @@ def answered(responses: Mapping[str, Json], job: Job) -> Job:
     return job._replace(state=state, questions=still_open, responses={**job.responses, **given})
 
 
-def abandoned(runs_again: bool, job: Job) -> Job:
-    """Return the job after its runner has died: queued again if that is allowed, or else lost."""
-    job = job._replace(questions={}, responses={})
-    if runs_again and job.may_run_again:
-        return job._replace(state=State.QUEUED, holder=None, tries=job.tries + 1, progress=None)
-    return job._replace(state=State.LOST)
+def lost(job: Job) -> Job:
+    return job._replace(state=State.LOST, questions={}, responses={})
+
+
+def restarted_or_lost(job: Job) -> Job:
+    """Return the job after its worker has died: queued again if that is safe, or else lost."""
+    if not job.may_run_again:
+        return lost(job)
+    return lost(job)._replace(state=State.QUEUED, holder=None, tries=job.tries + 1, progress=None)
 
 
 class JobResult(NamedTuple):
@@ -140,12 +151,14 @@ def status_of(job: Job) -> str:
         amount = " of ".join(f"{job.progress[key]:g}" for key in ("done", "total") if key in job.progress)
         said = ": " + text.shorten(job.progress["message"], 200) if "message" in job.progress else ""
         return f"running ({amount}{said})"
+    if job.state == State.QUEUED and job.lacks_worker:
+        return "waiting for a worker, as none that is running has the same code and settings as the server"
     return {
-        State.QUEUED: "waiting for its turn, or for a worker that has this version of the tool",
+        State.QUEUED: "waiting for its turn",
         State.RUNNING: "running",
         State.ASKING: "waiting for the user's answer",
         State.CANCELLED: "cancelled",
-        State.LOST: "lost; its outcome is unknown" if job.holder else "lost before it started",
+        State.LOST: "lost; its outcome is unknown" if job.has_started else "lost before it started",
     }[State(job.state)]
 
 
@@ -158,10 +171,17 @@ def without_a_result(job: Job) -> Failure:
     """Return the failure to report for a cancelled or lost job."""
     subject = f"The job {job.id} of {job.tool}"
     if job.state == State.CANCELLED:
-        done = "Its work may be partly done." if job.holder else "It had not started."
+        done = "Its work may be partly done." if job.has_started else "It had not started."
         return Failure("job_cancelled", (f"{subject} was cancelled. {done} Start it again only if the user asks.",))
-    if not job.holder:
-        return Failure("job_lost", (f"{subject} never started, because nothing was left to run it. Call it again.",))
+    if not job.has_started:
+        cause = "no process was left that had the code and the settings that it was accepted with"
+        return Failure("job_lost", (f"{subject} never started, because {cause}. It is safe to call it again.",))
     advice = "It is safe to call it again." if job.is_idempotent else "Check its state before you call it again."
     message = f"{subject} lost the process that was running it, so its outcome is unknown. {advice}"
     return Failure("job_lost", (message,), unsafe_to_repeat=not job.is_idempotent)
+
+
+def outdated(job: Job) -> Failure:
+    """Return the failure of a job whose code or settings are no longer the server's."""
+    cause = "the server's code or settings have changed since it was accepted"
+    return Failure("stale_state", (f"{job.tool} did not run, because {cause}. It is safe to call it again.",))

@@ -1,43 +1,43 @@
 """`JobService`: where a server's jobs are submitted, looked up, answered and cancelled."""
 
+import asyncio
 import logging
 import math
 import os
 import re
-import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import anyio
-
 from mcpsh.base import text
-from mcpsh.base.errors import missing_extra
+from mcpsh.base.errors import McpshError, ShuttingDown, missing_extra
 from mcpsh.base.jsontext import Json
-from mcpsh.base.log import Log
-from mcpsh.base.redactor import Redactor
+from mcpsh.base.waiting import uninterrupted
 from mcpsh.calls.caller import Caller
-from mcpsh.calls.context import CallContext
+from mcpsh.calls.context import CallContext, Services
 from mcpsh.calls.elicitation import StateId
 from mcpsh.calls.failures import Failed, Failure, not_started
 from mcpsh.calls.paging import Expired, Readable
-from mcpsh.config.resolving import Config, ScriptConfig
+from mcpsh.config.resolving import Config
 from mcpsh.jobs import record
 from mcpsh.jobs.database import CommitUnconfirmed, StoreError
-from mcpsh.jobs.record import FINAL, Job, JobResult, State
-from mcpsh.jobs.runners import Runners, WorkerConfig
-from mcpsh.jobs.store import MAX_BYTES, StoreFull, find_output, read_text, share_output
-from mcpsh.loading.script import LoadedScript, Tool
-from mcpsh.script.specs import ToolSpec
+from mcpsh.jobs.executor import JobExecutor, request_of
+from mcpsh.jobs.local import LocalBackend
+from mcpsh.jobs.process import JobProcess, start_job_process
+from mcpsh.jobs.record import NO_CALLER, UNFINISHED, Job, JobResult
+from mcpsh.jobs.runner import JobRunner
+from mcpsh.jobs.store import StoreFull, find_output, share_output
+from mcpsh.jobs.versions import shares_limit_with_jobs, slot_of, version_of
+from mcpsh.jobs.watcher import Watcher
+from mcpsh.loading.script import Tool
 
 if TYPE_CHECKING:
-    from mcpsh.jobs.postgres import Workers
+    from mcpsh.jobs.postgres import PostgresBackend
 
 _MAX_LISTED = 50
-_MAX_POLL_SECONDS = 0.2
 _ID = re.compile("(job|out-)[0-9a-f]{16,20}")
 
 
@@ -47,76 +47,95 @@ class JobService:
     Its methods raise Failed, in words for a model. Making one raises McpshError if an extra is missing.
     """
 
-    def __init__(self, config: Config, scripts: Callable[[], list[LoadedScript]], log: Log, redactor: Redactor) -> None:
+    def __init__(self, server: Services, config: Config, operator: Caller, is_detached: bool) -> None:
+        """A server that `is_detached` from whoever started it can outlive them, and so runs its local jobs itself."""
+        self._server = server
         self._config = config
+        self._operator = operator
         self._settings = config.settings
-        self._scripts = scripts
-        self._log = log
-        self._redactor = redactor
         where = self._settings.store
-        self._folder = where.absolute() if isinstance(where, Path) else config.default_store
-        self.backend = _workers(where) if isinstance(where, str) else Runners(self._folder, self._worker_configs)
+        folder = where.absolute() if isinstance(where, Path) else config.default_store
+        self.backend = _postgres(where) if isinstance(where, str) else LocalBackend(folder)
         self.store = self.backend.store
+        self.watcher = Watcher(self.store, self.backend.settled, server.log)
+        self.runner = JobRunner(server, self.backend, self.watcher)
+        self._needs_process = isinstance(self.backend, LocalBackend) and not is_detached
+        self._process: JobProcess | None = None
+        self._starting_process = asyncio.Lock()
 
-    def tools(self) -> Iterator[tuple[ScriptConfig, LoadedScript, ToolSpec]]:
-        for served, script in zip(self._config.scripts, self._scripts(), strict=True):
-            yield from ((served, script, tool) for tool in script.spec.tools.values() if tool.background)
+    async def prepare(self) -> None:
+        """Get ready to take jobs. Raises McpshError if that can never work, and only logs a store that is down."""
+        try:
+            if not isinstance(self.backend, LocalBackend):
+                await self.store.run(self.store.get, "")
+            elif self._needs_process:
+                await self._process_for(None)  # now, so that a later edit of a file cannot reach its load
+        except McpshError as error:
+            if isinstance(error, StoreError) and not error.is_transient:
+                raise
+            self._server.log.write(logging.WARNING, "background jobs cannot be used for now", detail=str(error))
 
-    def script_names(self) -> set[str]:
-        return set(map(self.backend.script_name, self._config.scripts, self._scripts()))
+    def script_names(self) -> list[str]:
+        """Return the name that each script has in the store."""
+        return list(map(self.backend.script_name, self._config.scripts, self._server.registry.specs))
+
+    def tools(self, name: str | None = None) -> Iterator[Tool]:
+        """Yield the background tools that the operator allows, or the one of this name."""
+        for spec in self._server.registry.background:
+            if name in (None, spec.name) and not self._operator.refusal(spec):
+                yield from filter(None, [self._server.mount_of(spec).script.tool("tool", spec.name)])
+
+    def tool_for(self, job: Job) -> Tool | None:
+        """Return the tool that may run a job, if this server has it with the job's code and settings."""
+        return next((tool for tool in self.tools(job.tool) if version_of(tool) == job.version), None)
 
     async def submit(self, ctx: CallContext, tool: Tool) -> Job:
         """Return the job for a call that has passed every check, once it is safely stored."""
-        script, spec, answers = tool.script, tool.spec, ctx.elicitation.answers
-        served = next(served for served, _, each in self.tools() if each.name == spec.name)
-        request = {  # these names are a stored format
-            "arguments": ctx.arguments,
-            "answers": [answer._asdict() for answer in answers],
-            "capabilities": ctx.capabilities,
-            "is_model": ctx.is_model,
-            "scopes": ctx.caller.grant and sorted(ctx.caller.grant.scopes),
-            "origin": self._redactor.mask_json(ctx.caller.origin._asdict()),
-            "trace_context": ctx.trace_context,
-        }
-        self._refuse_secrets([ctx.arguments, [answer.value for answer in answers]])
-        owner = spec.function if spec.limits.concurrency else spec.file_limits.concurrency and spec.where.file.name
-        id = f"job{os.urandom(10).hex()}"
-
-        def store_it() -> Job:
-            job = Job(
-                id,
-                self.backend.script_name(served, script),
-                ctx.caller.name,
-                spec.name,
-                self.backend.version(served, script, spec),
-                owner or "",
-                tool.limits.concurrency,
-                spec.is_idempotent,
-                self._settings.job_ttl,
-            )
-            return self.backend.submit(job, request, self._settings.max_jobs)
-
-        with _explained(f"{spec.name} did not run"):
+        self._refuse_secrets([ctx.arguments, [answer.value for answer in ctx.elicitation.answers]])
+        job = self._new_job(tool, ctx.caller.name)._replace(version=version_of(tool), ttl=self._settings.job_ttl)
+        with _explained(f"{tool.name} did not run"):
             try:
-                return await self.store.run(store_it)
+                return await self.enqueue(job, tool, partial(self._add, job, request_of(ctx), self._settings.max_jobs))
             except StoreFull as error:
-                await self.sweep()  # in case the room is taken by jobs whose runners are gone
-                raise Failed(not_started(spec.name, "server_busy", str(error), 10)) from None
+                raise Failed(not_started(tool.name, "server_busy", str(error), 10)) from None
             except CommitUnconfirmed as error:
                 message = (
-                    f"The server lost its store of jobs while it was accepting {spec.name}, which may yet run as the "
-                    f"job {id}. In 5 s, call mcpsh_wait with that id. Start it again only if there is no such job."
+                    f"The server lost its store of jobs while it was accepting {tool.name}, which may yet run as the "
+                    f"job {job.id}. In 5 s, call mcpsh_wait with that id. Start it again only if there is no such job."
                 )
-                raise Failed(
-                    Failure("retryable_transient_error", (message,), str(error), unsafe_to_repeat=True)
-                ) from None
+                failure = Failure("retryable_transient_error", (message,), str(error), unsafe_to_repeat=True)
+                raise Failed(failure) from None
+
+    async def enqueue(self, job: Job, tool: Tool, write: Callable[[], Job]) -> Job:
+        """Have `write` put a job in the store's queue, and see to it that something will run it."""
+
+        async def enqueue() -> Job:
+            if not isinstance(self.backend, LocalBackend):
+                return await self.store.run(write)
+            process = await self._process_for(job) if self._needs_process else None
+            if process and not process.can_run(job.version):
+                raise Failed(record.outdated(job)._replace(detail="the script was edited after the server loaded it"))
+            queued = await self.store.run(self.backend.linked, job.id, process and process.lock_name, write)
+            process.send(queued) if process else self.runner.run(queued, tool)
+            return queued
+
+        return await uninterrupted(self.runner.spawn(enqueue()))
+
+    async def slot_for_call(self, caller: str, tool: Tool) -> "ExitStack[None]":
+        """Wait until a foreground call may run. If it shares a `@concurrency` with jobs, it takes a turn among them."""
+        slot: ExitStack[None] = ExitStack()
+        with slot:
+            slot.enter_context(await self._server.limiter.slot(caller, tool))
+            if shares_limit_with_jobs(tool):
+                await self._hold_slot(tool, slot)
+            return slot.pop_all()
 
     async def find(self, id: str, caller: Caller) -> Job:
         """Return a job by its id. Another caller's is as unknown as one that has expired."""
 
         def look() -> Job | None:
             job = self.store.get(id) if _ID.fullmatch(id) else None
-            return self.backend.settled(job) if job and self._may_see(caller, job) else None
+            return self.backend.settled([job])[0] if job and self._may_see(caller, job) else None
 
         with _explained():
             if job := await self.store.run(look):
@@ -124,30 +143,12 @@ class JobService:
         message = f"There is no job {text.quoted(id)}; it may have expired. Find the ids with mcpsh_jobs."
         raise Failed(Failure("resource_not_found", (message,)))
 
-    async def poll(
-        self, job: Job, caller: Caller, seconds: float = math.inf, rides_out_faults: bool = True
-    ) -> AsyncIterator[Job]:
-        """Yield a job, and then again and again as it is by then, until `seconds` have passed or it has expired."""
-        deadline, pause = time.monotonic() + seconds, 0.02
-        yield job
-        while (left := deadline - time.monotonic()) > 0:
-            await anyio.sleep(min(pause, left))
-            pause = min(pause * 1.3, _MAX_POLL_SECONDS)
-            try:
-                job = await self.find(job.id, caller)
-            except Failed as failed:
-                if failed.failure.code == "resource_not_found":
-                    return
-                if not rides_out_faults:
-                    raise
-            yield job
-
     async def latest(self, caller: Caller) -> list[Job]:
         """Return the caller's latest jobs. Those that are not over come first."""
 
         def look() -> list[Job]:
             jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, _MAX_LISTED)
-            return [self.backend.settled(job) for job in jobs if self._may_see(caller, job)]
+            return self.backend.settled([job for job in jobs if self._may_see(caller, job)])
 
         with _explained():
             return await self.store.run(look)
@@ -155,8 +156,8 @@ class JobService:
     async def count_by_state(self) -> Counter[str]:
         """Return how many jobs are in each state that is not final."""
         with _explained():
-            jobs = await self.store.run(self.store.unfinished, self.script_names())
-        return Counter({str(state): sum(job.state == state for job in jobs) for state in set(State) - set(FINAL)})
+            jobs = [job for job in await self.store.run(self.sweep) if job.caller != NO_CALLER]
+        return Counter({str(state): sum(job.state == state for job in jobs) for state in UNFINISHED})
 
     async def cancel(self, job: Job) -> Job:
         with _explained():
@@ -180,12 +181,10 @@ class JobService:
         return JobResult.from_json(stored)
 
     async def output(self, job: Job, offset: int, size: int) -> bytes:
-        def look() -> bytes:
-            with self.store.database.transaction(writes=False) as run:
-                return read_text(run, job.id, offset, size)
-
+        """Return a part of the output that a job had when it was read."""
+        size = min(size, job.output_size - offset)
         with _explained():
-            return await self.store.run(look) if offset < job.output_size else b""
+            return await self.store.run(self.store.read, job.id, offset, size) if size > 0 else b""
 
     def find_output(self, id: str, caller: str) -> Readable:
         """Return an output that the store keeps, for mcpsh_read. This blocks, and raises Expired."""
@@ -197,50 +196,94 @@ class JobService:
     async def share(self, output: Readable, caller: Caller) -> None:
         """Copy a spooled output to the store, for other replicas. If that fails, this one can still read it."""
         try:
-            await self.store.run(
-                share_output, self.store.database, output, caller.name, self._settings.job_ttl, MAX_BYTES
-            )
+            await self.store.run(share_output, self.store.database, output, caller.name, self._settings.job_ttl)
         except (StoreError, Expired) as error:
-            self._log.write(logging.WARNING, "other replicas cannot read this output", id=output.id, detail=str(error))
+            message = "other replicas cannot read this output"
+            self._server.log.write(logging.WARNING, message, id=output.id, detail=str(error))
 
-    async def sweep(self) -> None:
-        """Deal with the jobs whose runners are gone, though nobody has asked after them."""
-
-        def look() -> None:
-            for job in self.store.unfinished(self.script_names()):
-                self.backend.settled(job)
-
-        try:
-            await self.store.run(look)
-        except StoreError as error:
-            self._log.write(logging.WARNING, "background jobs cannot be used for now", detail=str(error))
+    def sweep(self) -> list[Job]:
+        """Return the jobs that were not over, after dealing with those whose processes are gone. This blocks."""
+        return self.backend.settled(self.store.in_states(self.script_names(), UNFINISHED))
 
     async def close(self) -> None:
-        with anyio.CancelScope(shield=True):
-            await self.store.run(self.store.database.close)
+        if self._process:
+            self._process.writer.close()
+        for task in self.runner.tasks:
+            task.cancel()
+        self.watcher.close()
+        await self.store.close()
+        if isinstance(self.backend, LocalBackend):
+            self.backend.close()
+
+    def _new_job(self, tool: Tool, caller: str) -> Job:
+        script, spec = tool.script, tool.spec
+        name, slot = self.backend.script_name(script.served, script.spec), slot_of(script, spec)
+        id = f"job{os.urandom(10).hex()}"
+        return Job(
+            id, name, caller, tool.name, "", slot, tool.limits.concurrency, spec.is_idempotent, 0, has_settings=True
+        )
+
+    def _add(self, job: Job, request: Json, most_unfinished: float) -> Job:
+        try:
+            return self.store.add(job, request, most_unfinished)
+        except StoreFull:
+            self.sweep()  # the room may be taken by jobs whose processes are gone
+        except CommitUnconfirmed as error:
+            try:  # a write waits for the unconfirmed transaction to end
+                if stored := self.store.change(job.id, lambda same: same):
+                    return stored
+            except StoreError:
+                raise error from None
+        return self.store.add(job, request, most_unfinished)
+
+    async def _hold_slot(self, tool: Tool, until: "ExitStack[None]") -> None:
+        """Take a slot in the store, as a row that no caller sees, so that the jobs of other processes count too."""
+        holder, has_turn = os.urandom(8).hex(), asyncio.get_running_loop().create_future()
+        row = self._new_job(tool, NO_CALLER)._replace(holder=holder, is_idempotent=False)
+
+        async def hold(executor: JobExecutor) -> None:
+            if await executor.claim() and not has_turn.done():
+                has_turn.set_result(None)
+                await asyncio.Event().wait()
+
+        async def add() -> asyncio.Task[None]:
+            write = partial(self._add, row, {}, math.inf)
+            if isinstance(self.backend, LocalBackend):
+                write = partial(self.backend.linked, row.id, None, write)
+            task = self.runner.execute(await self.store.run(write), holder, hold)
+            until.callback(self.runner.executors[row.id].stop)
+            return task
+
+        try:
+            holding = await uninterrupted(self.runner.spawn(add()))
+        except (StoreError, StoreFull) as error:  # then no job can start either, so only those that run here count
+            if any(each.job.slot == row.slot and each.job.caller for each in self.runner.executors.values()):
+                raise Failed(not_started(tool.name, "server_busy", "a job has its slot", 5, str(error))) from None
+            return
+        await asyncio.wait([holding, has_turn], return_when=asyncio.FIRST_COMPLETED)
+        if not has_turn.done():
+            raise ShuttingDown
+
+    async def _process_for(self, job: Job | None) -> JobProcess:
+        """Return the process that runs our jobs. It is replaced if it has died, or a reload has changed the version."""
+        async with self._starting_process:
+            if not (self._process and job and self._process.can_run(job.version)):
+                scripts = [mount.script for mount in self._server.mounts]
+                old, self._process = self._process, await start_job_process(self._config, scripts)
+                if old:
+                    old.writer.close()
+            return self._process
 
     def _may_see(self, caller: Caller, job: Job) -> bool:
-        tools = (tool for _, _, tool in self.tools() if tool.name == job.tool)
-        is_allowed = all(caller.has(tool.scopes) and not caller.refusal(tool) for tool in tools)
-        return (caller.sees_all_jobs or job.caller == caller.name) and job.script in self.script_names() and is_allowed
+        tool = self._server.registry.tools.get(job.tool)
+        is_allowed = not tool or (caller.has(tool.scopes) and not caller.refusal(tool))
+        is_theirs = job.caller == caller.name or (caller.sees_all_jobs and job.caller != NO_CALLER)
+        return is_theirs and job.script in self.script_names() and is_allowed
 
     def _refuse_secrets(self, value: object) -> None:
-        if self._redactor.mask_json(value) != value:
+        if self._server.redactor.mask_json(value) != value:
             message = "A value holds one of the server's secrets, and a job would have to store it. Leave it out."
             raise Failed(Failure("invalid_input", (message,)))
-
-    def _worker_configs(self) -> dict[str, WorkerConfig]:
-        configs = {}
-        for served, script, tool in self.tools():
-            logs = {
-                name: file.absolute() for name in ("log_file", "audit_log") if (file := getattr(self._settings, name))
-            }
-            settings = self._settings._replace(watch=False, bash=script.bash, enable=(), disable=(), **logs)
-            config = self._config._replace(
-                scripts=[served._replace(path=script.path)], settings=settings, warnings=(), trace=False
-            )
-            configs[Runners.version(served, script, tool)] = WorkerConfig(config, script.content, self._folder)
-        return configs
 
 
 @contextmanager
@@ -248,18 +291,17 @@ def _explained(what: str = "The job cannot be reached") -> Iterator[None]:
     """Turn a fault of the store into a failure that a model can act on."""
     try:
         yield
-    except StoreError as error:
+    except McpshError as error:
         said = f"{what}, because the server's store of jobs is not working."
-        if error.is_transient:
-            raise Failed(
-                Failure("retryable_transient_error", (f"{said} Retry in 5 s.",), str(error), retry_after=5)
-            ) from None
+        if isinstance(error, StoreError) and error.is_transient:
+            failure = Failure("retryable_transient_error", (f"{said} Retry in 5 s.",), str(error), retry_after=5)
+            raise Failed(failure) from None
         raise Failed(Failure("not_configured", (f"{said} Tell the user that its log says why.",), str(error))) from None
 
 
-def _workers(url: str) -> "Workers":
+def _postgres(url: str) -> "PostgresBackend":
     try:
-        from mcpsh.jobs.postgres import Workers
+        from mcpsh.jobs.postgres import PostgresBackend
     except ImportError as error:
         raise missing_extra("a Postgres store", "postgres", error) from None
-    return Workers(url)
+    return PostgresBackend(url)

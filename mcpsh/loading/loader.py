@@ -97,7 +97,12 @@ class Loader:
                 if sandbox:
                     sandbox.check_settings(spec)
                 spec = reader.with_required_settings(spec, self._config.unset_for(self._script), self._config.file)
-                return LoadedScript(spec, shell, manifest, sources, sandbox, self._config, self, loop)
+                loaded = LoadedScript(spec, shell, manifest, sources, sandbox, self._config, self._script, self, loop)
+                if manifest.exit_trap and any(tool.background for tool in spec.tools.values()):
+                    from mcpsh.loading.exit_trap import share_exit_trap
+
+                    await in_thread(share_exit_trap, loaded, self._config.default_store)
+                return loaded
         except BaseException as error:
             if shell:
                 await shell.close()

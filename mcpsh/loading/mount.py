@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 
@@ -52,18 +52,18 @@ class Mount:
     @property
     def wants_reload(self) -> bool:
         """Whether what stood in the way of the last reload is gone."""
-        return self._may_fit_now or (self._has_overlapped and self.is_idle and len(self._open) <= 1)
+        return self._may_fit_now or (self._has_overlapped and self.is_idle)
 
     def on_names_changed(self) -> None:
         self._may_fit_now = self.has_clashed
 
-    async def live_script(self) -> LoadedScript:
-        """Return the current load, after loading the script again if its shell has died."""
+    async def live_script(self, for_a_job: bool = False) -> LoadedScript:
+        """Return the current load, after loading the script again if its shell has died. Jobs outlast a `stop`."""
         if not self.is_live:
             async with self._loading:
-                if not (self.is_live or self._is_stopping):
+                if not self.is_live and (for_a_job or not self._is_stopping):
                     await self._revive()
-        if self._is_stopping:
+        if self._is_stopping and not for_a_job:
             raise ShuttingDown
         return self.script
 
@@ -73,13 +73,13 @@ class Mount:
             old, self._has_overlapped, self.has_clashed, self._may_fit_now = self.script, False, False, False
             if self._is_stopping:
                 return
-            if old.manifest.holds_resources and self.is_live:
+            if self.is_live and any(script.manifest.holds_resources for script in self._open):
                 # The old shell's lock would stop the new one, and its EXIT trap would undo the new one's set-up.
                 await in_thread(check_edits, old)
                 self._has_overlapped = not self.is_idle
                 if self.is_idle:
                     self._retire(old)
-                    await asyncio.wait(filter(None, self._open.values()))
+                    await asyncio.wait(map(self._close, list(self._open)))
             try:
                 await self._replace()
             except McpshError:
@@ -88,11 +88,11 @@ class Mount:
                         await self._replace(old.content)
                 raise
 
-    def stop(self) -> None:
-        """End the running calls, and refuse the others. Each still gets its answer."""
+    def stop(self, spared: Container[str] | None) -> None:
+        """End the running calls, and refuse the others, except those whose ids are `spared`. Each gets its answer."""
         self._is_stopping = True
         for script in self._open:
-            script.shell.interrupt()
+            script.shell.interrupt(spared)
 
     async def close(self) -> None:
         self._is_stopping = True
@@ -138,7 +138,8 @@ class Mount:
                 script.on_unused()
 
     def _close_soon(self, script: LoadedScript) -> None:
-        if script in self._open:
+        # An EXIT trap could undo what the next load relies on, so such a copy stays until the reload that is then due.
+        if script in self._open and not (script.manifest.exit_trap and script.shell.is_accepting):
             self._close(script)
 
     def _close(self, script: LoadedScript) -> asyncio.Task[None]:

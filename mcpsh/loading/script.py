@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
 
 from mcpsh.base.errors import Location
-from mcpsh.config.resolving import Config
+from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.config.settings import JOB_SECONDS, STDERR_MODES, StatedLimits
 from mcpsh.schema import params
 from mcpsh.schema.validation import Schema
@@ -58,6 +58,7 @@ class LoadedScript:
         sources: Mapping[Path, SourceFile],
         sandbox: "Sandbox | None",
         config: Config,
+        served: ScriptConfig,
         identity: object,
         main_loop: "MainLoop | None",
     ) -> None:
@@ -69,6 +70,7 @@ class LoadedScript:
         # A job runs only under the terms that it was accepted under.
         self.sandbox_terms = [sandbox.terms] if sandbox else []
         self.config = config
+        self.served = served
         self.identity = identity  # the same for every load of one script of a server
         self.main_loop = main_loop  # that of a legacy server, if calls go through it
         self.path = shell.launch.script

@@ -27,6 +27,7 @@ _INTERACTIVE = ("VISUAL", "_EDITOR", "_PAGER", "MANPAGER")  # these would outran
 _NOT_RUN_FIX = (
     f"{NO_TOOLS_FIX}. If its tools come from code that is only known when it runs, add the line `# @server NAME`."
 )
+_JOB_TAG = "@(?i:background)"
 _TOOL_FUNCTION = r"(?:\b|\\n)tool_\S*\s*\(\s*\)|\bfunction\s+[\"']?tool_"
 
 
@@ -71,6 +72,21 @@ def start_script(
     environment = _unattended(environment, source, script)
     launch = Launch(source.path, content, bash, config.cwd, environment, legacy.MAIN_LOOP, as_legacy, sandbox)
     return StartedScript(source, Spawned(launch), sandbox)
+
+
+def seems_to_have_jobs(script: ScriptConfig, config: Config) -> bool:
+    """Return whether a script, or a file that it plainly sources, has a tag that makes jobs. Nothing is run."""
+    try:
+        code = text.read_text(script.path, "the script")
+    except ScriptError:
+        return False
+    if re.search(_JOB_TAG, code):
+        return True
+    if not re.search(r"(?:\bsource|(?<!\S)\.)[ \t]", code):
+        return False
+    source = SourceFile(script.path.resolve(), code)
+    sourced = () if legacy.looks_legacy(source) else _sourced_by(source, config, config.environment_of(script))
+    return any(re.search(_JOB_TAG, "\n".join(each.lines)) for each in sourced)
 
 
 def _is_for_us(source: SourceFile) -> bool:

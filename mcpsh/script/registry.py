@@ -64,6 +64,7 @@ class Registry:
 
     def __init__(self, specs: Sequence[ScriptSpec], identity: Mapping[str, str]) -> None:
         """Join the scripts' specs. `identity` wins over what the scripts say of the server. Raises NameClash."""
+        self.specs = specs
         headers = [spec.header for spec in specs]
         alone = headers[0] if len(headers) == 1 else None
         self.name = identity.get("name") or "-".join(dict.fromkeys(header.name for header in headers))

@@ -195,12 +195,14 @@ def _progress_tag(draft: Draft, tag: Tag) -> None:
 
 
 def _background_tag(draft: Draft, tag: Tag) -> None:
-    mode = tag.before_remark.strip().lower()
-    if mode not in ("", "required"):
-        raise ParseError(f"{tag.line!r} is not a mode of @background", "Write @background, or @background required.")
+    found = re.fullmatch(r"(required\b)?\s*(?:wait=(\S+))?\s*(required)?", tag.before_remark.strip().lower())
+    if not found:
+        fix = "Write @background, with required or wait=DURATION after it if you need them."
+        raise ParseError(f"{tag.line!r} is not a mode of @background", fix)
     if draft.tool.kind != "tool":
         raise ParseError("only a tool can run as a job", "Remove @background.")
-    draft.set(background=mode or "optional")
+    wait = found[2] and (0.0 if re.fullmatch("0+m?s?", found[2]) else kinds.parse_duration(found[2]))
+    draft.set(background=found[1] or found[3] or "optional", job_wait=wait)
 
 
 def _ask_tag(draft: Draft, tag: Tag) -> None:

@@ -42,7 +42,9 @@ async def result_for_call(ctx: RequestContext, job_id: str) -> Json:
         return await call_job_tool(ctx, WAIT_TOOL, {"id": job_id})
     if ctx.takes_tasks:
         return {"resultType": "task", **_task_summary(ctx.job)}
-    return await _follow(ctx, ctx.job, 0, ctx.server.settings.job_wait)
+    tool = ctx.server.registry.tools.get(ctx.name)
+    stated = tool.job_wait if tool else None
+    return await _follow(ctx, ctx.job, 0, ctx.server.settings.job_wait if stated is None else stated)
 
 
 async def call_job_tool(ctx: RequestContext, tool: ToolSpec, given: Json) -> Json:
@@ -99,7 +101,7 @@ async def find_tasks(ctx: RequestContext, ids: list[str]) -> list[Job]:
 async def notify_of_task(ctx: RequestContext, first: Job, tag: Json) -> None:
     """Tell a subscriber of a task as it is now, and then of each change until it is over."""
     last = None
-    async for job in ctx.server.jobs.poll(first, ctx.caller):
+    async for job in ctx.server.jobs.watcher.follow(first):
         with suppress(Failed):
             if last != (seen := (job.state, status_of(job), list(job.questions))):
                 ctx.notify("notifications/tasks", {**await _task_in_full(ctx, job), **tag})
@@ -141,11 +143,11 @@ async def _task_in_full(ctx: RequestContext, job: Job) -> Json:
 
 
 async def _cancel(ctx: RequestContext, first: Job) -> str:
-    async for job in ctx.server.jobs.poll(await ctx.server.jobs.cancel(first), ctx.caller, _CANCEL_SECONDS):
+    async for job in ctx.server.jobs.watcher.follow(await ctx.server.jobs.cancel(first), _CANCEL_SECONDS):
         if job.is_final:
             break
     if job.state == State.CANCELLED and not first.is_final:
-        return f"The job {job.id} was cancelled." + " Its work may be partly done." * bool(job.holder)
+        return f"The job {job.id} was cancelled." + " Its work may be partly done." * job.has_started
     if job.is_final:
         return f"The job {job.id} was already over: {status_of(job)}."
     return f"The job {job.id} is being cancelled. Call {WAIT_TOOL.name} to see it end."
@@ -158,7 +160,7 @@ async def _follow(ctx: RequestContext, first: Job, offset: int, seconds: float) 
         with suppress(Failed):  # then they are asked for again
             await jobs.answer(first, responses)
             first = await jobs.find(first.id, ctx.caller)
-    async for job in jobs.poll(first, ctx.caller, seconds):
+    async for job in jobs.watcher.follow(first, seconds):
         with suppress(Failed):
             if job.is_final:
                 return await _final_result(ctx, job)
@@ -194,7 +196,7 @@ async def _final_result(ctx: RequestContext, job: Job) -> Json:
 
 async def _handle(ctx: RequestContext, job: Job, offset: int) -> Json:
     """Return the result that says that a job goes on, with its output from `offset`."""
-    offset, page = min(offset, job.output_size), Budget().share(0.9)
+    offset, page = min(offset, job.output_size), Budget().share(0.7)
     try:
         data = await ctx.server.jobs.output(job, offset, page.size + 4)
     except Failed:
@@ -208,6 +210,9 @@ async def _handle(ctx: RequestContext, job: Job, offset: int) -> Json:
     )
     if job.output_size >= MAX_OUTPUT_BYTES - 3 and offset + len(shown) == job.output_size:
         said += " No more of its output is kept until it ends."
-    heading = "New output" if offset else "Output so far"
-    said += f"\n\n{heading}:\n{shown.decode(errors='replace').rstrip()}" if shown.strip() else ""
+    is_all = offset + len(shown) == job.output_size
+    if output := (shown.decode(errors="replace") + job.last_line * is_all).rstrip():
+        said += f"\n\n{'New output' if offset else 'Output so far'}:\n{output}"
+    if job.stderr:
+        said += f"\n\nThe end of its stderr so far:\n{job.stderr}"
     return tool_result(ctx, ctx.revision, Success(said, []), job.id) | {"_meta": {_JOB_KEY: {"id": job.id}}}

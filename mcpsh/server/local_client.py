@@ -109,7 +109,7 @@ class LocalClient(Outlet):
 
     async def _until_it_ends_or_asks(self, job_id: str, on_progress: OnProgress | None) -> "Job":
         jobs, owner, shown = self._server.jobs, self._server.owner, None
-        async for job in jobs.poll(await jobs.find(job_id, owner), owner, rides_out_faults=False):
+        async for job in jobs.watcher.follow(await jobs.find(job_id, owner)):
             while self._follower and (output := await jobs.output(job, self._followed_bytes, _READ_BYTES)):
                 self._followed_bytes += len(output)
                 self._follower.show(output)

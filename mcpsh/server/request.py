@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,11 @@ class RequestContext(CallContext):
         """Whether the client has declared the tasks extension."""
         extensions = self.capabilities.get("extensions")
         return self.revision.is_stateless and isinstance(extensions, dict) and isinstance(extensions.get(TASKS), dict)
+
+    def slot_for(self, tool: Tool) -> Awaitable["AbstractContextManager[object, None]"]:
+        if self.server.registry.background:
+            return self.server.jobs.slot_for_call(self.caller.name, tool)
+        return self.server.limiter.slot(self.caller.name, tool)
 
     def notify(self, method: str, params: Json) -> None:
         if not self.is_cancelled:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import zip_longest
@@ -24,6 +24,7 @@ from mcpsh.loading.loader import Loader, close_together, load_together
 from mcpsh.loading.mount import Mount
 from mcpsh.loading.script import LoadedScript
 from mcpsh.loading.starting import StartedScript
+from mcpsh.script.reader import guess_spec
 from mcpsh.script.registry import Registry
 from mcpsh.script.specs import LISTS, ScriptSpec, ToolSpec
 from mcpsh.telemetry import start_tracing
@@ -36,12 +37,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _LAST_ANSWERS_SECONDS = 3.0
+_LAST_REPORTS_SECONDS = 0.1  # for a job, or a call's slot among jobs, that is just ending
 
 
 class McpServer(Services):
     """One MCP server, on any transport or none. Two in one process share nothing."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, is_detached: bool = False) -> None:
+        """A server that `is_detached` from whoever started it runs its own jobs, and lingers until they have ended."""
         super().__init__(config.settings)
         settings = config.settings
         for secret in config.secrets.values():
@@ -60,7 +63,10 @@ class McpServer(Services):
             self.audit = audit.Audit(settings.audit_log, self.redactor, self.log)
             self.before_run.append(self.audit.before)
             self.observers.append(self.audit.after)
+        self.on_lingering: Callable[[], None] = lambda: None  # called when nothing but jobs keeps it from exiting
         self._config = config
+        self._is_detached = is_detached
+        self._waits_for_jobs = True
         self._used_states = UsedStates()
         self._jobs: JobService | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -70,7 +76,7 @@ class McpServer(Services):
         if not self._jobs:
             from mcpsh.jobs.service import JobService
 
-            self._jobs = JobService(self._config, lambda: self.scripts, self.log, self.redactor)
+            self._jobs = JobService(self, self._config, self.owner, self._is_detached)
         return self._jobs
 
     @property
@@ -84,8 +90,7 @@ class McpServer(Services):
         """Load the scripts, and at the end stop all that they started. Raises McpshError if they do not load.
 
         `contents` stand in for what their files now hold, and `started` are loads that have already begun. A server
-        that `is_serving` is there for clients and not for a command: it admits callers, sends telemetry, and looks
-        after the jobs of earlier servers.
+        that `is_serving` is there for clients and not for a command: it admits callers and sends telemetry.
         """
         async with AsyncExitStack() as stack:
             stack.push_async_callback(lambda: uninterrupted(self._close()))
@@ -98,8 +103,8 @@ class McpServer(Services):
             await self._load(contents, started)
             if is_serving:
                 self.tracing = start_tracing(self._config.environment, self.registry, self.log)
-                if self.registry.background:
-                    self.spawn(self.jobs.sweep())
+                if self.registry.background and not self._is_detached:
+                    await self.jobs.prepare()
             if self.settings.watch:
                 from mcpsh.loading.watching import reload_on_change
 
@@ -107,7 +112,19 @@ class McpServer(Services):
                     self.spawn(reload_on_change(mount, self.log))
             yield
             self.stop()
-            await poll_until(lambda: all(mount.is_idle for mount in self.mounts), _LAST_ANSWERS_SECONDS)
+            await poll_until(lambda: self._has_jobs or all(each.is_idle for each in self.mounts), _LAST_ANSWERS_SECONDS)
+
+    @asynccontextmanager
+    async def looking(self) -> AsyncIterator[None]:
+        """Let the owner at everyone's jobs. The scripts are only read, so no tool can be called."""
+        config = self._config
+        specs = [guess_spec(each.path, each.prefix, config.cwd, config.environment_of(each)) for each in config.scripts]
+        self._set_registry(specs)
+        self.owner = self.owner._replace(sees_all_jobs=True)
+        try:
+            yield
+        finally:
+            await uninterrupted(self._close())
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run `work` in a task that is cancelled when the server closes."""
@@ -120,7 +137,23 @@ class McpServer(Services):
         """End the running calls, and refuse the others. Each still gets its answer. Jobs go on."""
         self.is_stopping = True
         for mount in self.mounts:
-            mount.stop()
+            mount.stop(self._jobs.runner.executors if self._jobs else None)
+        if self._jobs:
+            self._jobs.watcher.wake_all()  # calls that wait for a job give its handle
+
+    def end_jobs(self) -> None:
+        """End the jobs that this process runs, as well as its calls. Each stores a failure that says so."""
+        self.stop()
+        if self._jobs:
+            self._jobs.runner.interrupt()
+            for mount in self.mounts:
+                mount.stop(None)
+
+    def end_jobs_at_exit(self) -> None:
+        """Do not linger for jobs, or do so no longer."""
+        self._waits_for_jobs = False
+        if self.is_stopping:
+            self.end_jobs()
 
     async def use_state(self, state: StateId, name: str) -> bool:
         """Mark the `requestState` of a call of `name` as used. Return False if it was before. Raises Failed.
@@ -144,7 +177,7 @@ class McpServer(Services):
         return [tool for tool in self.registry.lists[name].values() if who.is_shown(tool)]
 
     def has_jobs_for(self, who: Caller) -> bool:
-        return any(map(who.is_shown, self.registry.background))
+        return who.sees_all_jobs or any(map(who.is_shown, self.registry.background))
 
     def offers(self, needed: str, is_model: bool) -> bool:
         """Return whether it offers a list, or `tasks`. Some agents take -32601 for a list as a failed server."""
@@ -171,11 +204,23 @@ class McpServer(Services):
         self.mounts = [Mount(*each, self.log, self._publish, on_message) for each in zip(loaders, scripts, strict=True)]
         self._warn_of_names()
 
+    @property
+    def _has_jobs(self) -> bool:
+        return bool(self._jobs and self._jobs.runner.tasks)
+
     async def _close(self) -> None:
         self.is_stopping = True
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._has_jobs:
+            self.stop() if self._waits_for_jobs else self.end_jobs()
+            await poll_until(
+                lambda: not self._has_jobs, _LAST_REPORTS_SECONDS if self._is_detached else _LAST_ANSWERS_SECONDS
+            )
+        if self._has_jobs and self._is_detached:
+            self.on_lingering()
+            await self.jobs.runner.wait()
         await asyncio.gather(*(mount.close() for mount in self.mounts))
         self.spool.close()
         if self._jobs:

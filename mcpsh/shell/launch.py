@@ -152,12 +152,14 @@ class Watchdog:
     def __init__(self, bash: str, session: int, folder: str) -> None:
         clean_up = [sys.executable, "-I", "-S", "-c", _WATCHDOG_PYTHON, str(RUNTIME.parents[1]), str(session), folder]
         self._line, theirs = socket.socketpair()
-        with theirs:
+        self._pocket, their_pocket = socket.socketpair()  # it never reads this, so what we send there stays open
+        self._held: set[int] = set()  # by inode
+        with theirs, their_pocket:
             try:
                 subprocess.run(
                     [bash, "--norc", "-c", _WATCHDOG_BASH, "mcpsh-watchdog", *clean_up],
                     stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
+                    stdout=their_pocket.fileno(),
                     stderr=subprocess.DEVNULL,
                     cwd="/",
                     env={},
@@ -165,11 +167,19 @@ class Watchdog:
                 )
             except OSError:
                 self._line.close()
+                self._pocket.close()
                 raise
+
+    def hold(self, descriptor: int) -> None:
+        """Have it keep a copy of a descriptor, and so any lock on that, until it exits."""
+        with suppress(OSError):
+            if (inode := os.fstat(descriptor).st_ino) not in self._held:
+                self._held.add(inode)
+                socket.send_fds(self._pocket, [b"."], [descriptor])
 
     def dismiss(self) -> None:
         """Tell it to exit without cleaning up, and wait until it has."""
-        with self._line, suppress(OSError):
+        with self._line, self._pocket, suppress(OSError):
             self._line.settimeout(_WATCHDOG_EXIT_SECONDS)
             self._line.sendall(b"\n")
             self._line.recv(1)

@@ -127,6 +127,7 @@ class Manifest(NamedTuple):
     helpers: list[str]  # the names of the runtime's helpers
     holds_resources: bool  # an EXIT trap, a descriptor or a process: a second copy could clash with it
     tagged_texts: Collection[str] = ()  # the commands' last arguments that may hold tags, as those of `eval` can
+    exit_trap: str = ""  # as `trap -p` prints it, if it does anything
 
     @property
     def is_bash_3(self) -> bool:
@@ -146,7 +147,8 @@ def read_manifest(
     positions = _positions(sourced)
     order = sorted(places, key=lambda name: (*positions.get(places[name][0], ()), places[name][1], math.inf))
     takeover = None
-    holds_resources = "__mcpsh_holds" in variables or bool(re.match(r"trap -- '[^']", _take(folder, "exit-trap")))
+    exit_trap = trap if re.match(r"trap -- '[^']", trap := _take(folder, "exit-trap")) else ""
+    holds_resources = "__mcpsh_holds" in variables or bool(exit_trap)
     if "__mcpsh_taken_at" in variables:
         _, line, file = _definition(variables.get("__mcpsh_original", ""))
         takeover = Takeover(int(variables["__mcpsh_taken_at"]), Location(locate(file), line) if file else None)
@@ -161,6 +163,7 @@ def read_manifest(
         variables.get("__mcpsh_helpers", "").split(),
         holds_resources,
         {step.last_word for step in steps if "@" in step.last_word and "#" in step.last_word},
+        exit_trap,
     )
 
 

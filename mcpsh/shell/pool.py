@@ -7,10 +7,10 @@ import signal
 import stat
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 
-from mcpsh.base.errors import NotStarted
+from mcpsh.base.errors import NotStarted, ShuttingDown
 from mcpsh.base.waiting import Deadline, Waiter, in_thread
 from mcpsh.shell import files, process_tree
 from mcpsh.shell.launch import Spawned
@@ -40,6 +40,7 @@ class Pool:
         self.folder = RunFolder(spawned.folder)
         self.runs: dict[str, Run] = {}  # by call id
         self.is_open = True
+        self.only_for: Container[str] | None = None  # the ids that it still runs, once the server is stopping
         self._spawned = spawned
         self._tree = tree
         self._loop = asyncio.get_running_loop()
@@ -60,6 +61,8 @@ class Pool:
             try:
                 if self._waiting or not self._ready:
                     await self._wait_for_slot()
+                if self.only_for is not None and request.id not in self.only_for:
+                    raise ShuttingDown
                 run = self._start(request, listener, on_message)
             except OSError as error:
                 raise NotStarted(str(error)) from error

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,6 +35,7 @@ class BashProcess:
         self.launch = spawned.launch
         self.backlog: deque[str | HelperMessage] = deque(maxlen=1000)  # what it said before anyone listened
         self.exited = _watch(spawned.process)  # gives its exit status
+        self.should_run_exit_trap: Callable[[], bool] = lambda: True  # asked once, when it is closed
         self._spawned = spawned
         self._redactor = redactor
         self._tree = ProcessTree(spawned.process.pid, is_confined=bool(self.launch.confinement))
@@ -96,11 +97,18 @@ class BashProcess:
     def prepare_worker(self) -> None:
         self._pool.prepare()
 
-    def interrupt(self) -> None:
-        """Take no more runs, and end those that have started."""
-        self._pool.close()
-        for run in self._pool.runs.values():
-            run.interrupt()
+    def interrupt(self, spared: Container[str] | None = None) -> None:
+        """Take no more runs, and end those that have started, except those whose ids are `spared`."""
+        self._pool.only_for = spared
+        if spared is None:
+            self._pool.close()
+        for id, run in self._pool.runs.items():
+            if id not in (spared or ()):
+                run.interrupt()
+
+    def hold_until_gone(self, descriptor: int) -> None:
+        """Keep a descriptor open until all our processes have ended, even if the host is killed."""
+        self._spawned.watchdog.hold(descriptor)
 
     async def close(self) -> None:
         """Let the script's EXIT trap run, then end whatever is left, and so free whatever it held."""
@@ -125,6 +133,8 @@ class BashProcess:
 
     async def _close(self) -> None:
         with self._spawned.resources:
+            if not self.should_run_exit_trap():
+                self._spawned.process.kill()
             self._spawned.lifeline.close()
             self._pool.close()
             await self._waiter.wait_until(self.exited.done, _EXIT_TRAP_SECONDS if self._is_ready else 0)

@@ -76,10 +76,12 @@ class _StdoutWriter(Outlet):
         self._backlog_bytes = 0
         self._emptied = asyncio.Event()
         self._was_blocking = os.get_blocking(descriptor)
+        self._closing: int | None = None  # closing it ends the thread, whose wait would keep the client's pipe open
         mode = os.fstat(descriptor).st_mode
         if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):  # not a terminal, whose flags the user's shell shares
             os.set_blocking(descriptor, False)
-            threading.Thread(target=self._wait_for_hangup, args=[mode], name="stdout", daemon=True).start()
+            closed, self._closing = os.pipe()
+            threading.Thread(target=self._wait_for_hangup, args=[mode, closed], name="stdout", daemon=True).start()
 
     @property
     def is_backed_up(self) -> bool:
@@ -111,6 +113,8 @@ class _StdoutWriter(Outlet):
     def close(self) -> None:
         self._loop.remove_writer(self._descriptor)
         os.set_blocking(self._descriptor, self._was_blocking)
+        if self._closing is not None:
+            os.close(self._closing)
 
     def _on_writable(self) -> None:
         self._write()
@@ -135,11 +139,12 @@ class _StdoutWriter(Outlet):
             self._backlog_bytes = 0
             self._on_reader_gone()
 
-    def _wait_for_hangup(self, mode: int) -> None:
+    def _wait_for_hangup(self, mode: int, closed: int) -> None:
         """Watch, in a thread, for the client to close its end. Otherwise only the next write would show it."""
         waiter = select.poll()
         waiter.register(self._descriptor, select.POLLHUP)
-        if not any(events & (select.POLLHUP | select.POLLERR) for _, events in waiter.poll()):
+        waiter.register(closed, select.POLLIN)
+        if not dict(waiter.poll()).get(self._descriptor, 0) & (select.POLLHUP | select.POLLERR):
             return
         with suppress(OSError):  # macOS says POLLHUP also when the peer has only stopped writing to a socket
             while stat.S_ISSOCK(mode):

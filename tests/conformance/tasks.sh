@@ -26,17 +26,12 @@ tool_failing_job() {
   return 1
 }
 
-# Kill this job's own runner: the one process that was started with the job's random id.
+# Kill the shell that waits for this job, so that nobody can learn how it ends.
 # @background
 tool_protocol_error_job() {
-  local pid command
-  while read -r pid command; do
-    if [[ $command == *" -m mcpsh.server.job_runner $MCP_CALL_ID "* ]]; then
-      kill -KILL "$pid"
-      return
-    fi
-  done < <(ps -A -ww -o pid= -o args=)
-  mcp_fail no_runner "This job has no runner of its own."
+  local own
+  own=$(exec sh -c 'echo "$PPID"')
+  kill -KILL "$(($(ps -o ppid= -p "$own")))"
 }
 
 # Ask inside the task. Nothing is deleted.

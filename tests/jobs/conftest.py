@@ -26,7 +26,7 @@ class Site(NamedTuple):
         return "--store", self.store, "--cwd", self.folder
 
     def serve(self, *flags, transport=Stdio, takes_tasks=False, **options):
-        # Runners inherit TMPDIR, by which a test's server would wait for them.
+        # A server that lingers for its jobs has TMPDIR, by which the test would wait for it.
         options = {"capabilities": TAKES_TASKS} | options if takes_tasks else options
         return transport(SCRIPT, *self.flags, *flags, env={"TMPDIR": self.folder}, **options)
 

@@ -1,4 +1,6 @@
-"""Jobs while servers, runners and workers are killed and frozen at random, and Postgres crashes.
+"""Jobs while servers and workers are killed and frozen at random, the script is edited, and Postgres crashes.
+
+Two sites, with different code and variables, share the script's path and the store.
 
 TEST_JOBS=1000 makes it a long run, TEST_SEED gives another one, and `pytest -s` shows its figures.
 """
@@ -17,7 +19,8 @@ import psutil
 import psycopg
 import pytest
 
-from tests.support.chaos import FINAL, SCRIPT, TAKES_TASKS, Backdoor, Tasks, Worker, runners_of
+from tests.support.chaos import FINAL, SCRIPT, TAKES_TASKS, Backdoor, Tasks, Worker
+from tests.support.commands import mcpsh
 from tests.support.postgres import Postgres
 from tests.support.servers import PATIENCE, Http, eventually
 
@@ -26,6 +29,8 @@ SEED = int(os.environ.get("TEST_SEED", 1))
 UNFINISHED = 12  # at a time
 JOBS_PER_BLOW = 3
 JOBS_PER_CRASH = 200
+SITES = ("staging", "production")
+SOURCING = SCRIPT.replace("# @env", "# @env TARGET\n# @env") + 'source "$MCP_SCRIPT_DIR/lib.sh"\n'
 
 pytestmark = pytest.mark.timeout(300 + 3 * JOBS)
 
@@ -45,8 +50,8 @@ class Chaos:
         self.is_over = threading.Event()
 
     def __enter__(self):
-        self.servers = [self.new_server(), self.new_server()]
-        self.workers = [self.new_worker(), self.new_worker()] if self.postgres else []
+        self.servers = list(map(self.new_server, SITES))
+        self.workers = list(map(self.new_worker, SITES)) if self.postgres else []
         return self
 
     def __exit__(self, *_):
@@ -61,13 +66,17 @@ class Chaos:
         for each in self.everyone:
             shutil.rmtree(each.folder, ignore_errors=True)
 
-    def new_server(self):
-        return self.started(
-            Http(self.script, *self.store.flags, "--max-jobs", str(UNFINISHED), capabilities=TAKES_TASKS)
-        )
+    def edit(self, site):
+        self.script.with_name("lib.sh").write_text(f"code_of() {{ echo {site}; }}\n")
 
-    def new_worker(self):
-        return self.started(Worker(self.script, *self.store.flags))
+    def new_server(self, site):
+        self.edit(site)
+        flags = *self.store.flags, "--max-jobs", str(UNFINISHED)
+        return self.started(Http(self.script, *flags, capabilities=TAKES_TASKS, env={"TARGET": site}))
+
+    def new_worker(self, site):
+        self.edit(site)
+        return self.started(Worker(self.script, *self.store.flags, env={"TARGET": site}))
 
     def started(self, each):
         self.everyone.append(each)
@@ -98,8 +107,10 @@ class Chaos:
             assert time.monotonic() < deadline, "no job gets in"
             eventually(lambda: len(self.accepted) <= (self.blows.total() + 1) * JOBS_PER_BLOW)
             number += 1
-            tool, server = dice.choice(["run", "run", "again"]), dice.choice(self.servers)
-            code = f"echo {tool} {number} $MCP_CALL_ID >>{self.starts}; echo begun; sleep {2 * dice.random():.2f}; echo {number}"
+            tool, index = dice.choice(["run", "run", "again"]), dice.randrange(2)
+            server, site = self.servers[index], SITES[index]
+            code = f"echo {tool} {number} $MCP_CALL_ID {site} $TARGET $(code_of) >>{self.starts}; echo begun; "
+            code += f"sleep {2 * dice.random():.2f}; echo {number}"
             reply = self.ask(server, "tools/call", name=tool, arguments={"code": code}) or {}
             if id := reply.get("taskId"):
                 self.accepted[id], deadline = number, time.monotonic() + 2 * PATIENCE
@@ -117,8 +128,8 @@ class Chaos:
         return len(self.seen) == len(self.accepted)
 
     def strike(self):
-        kinds = ["kill a server", "freeze a server"]
-        kinds += 2 * (["kill a worker", "freeze a worker"] if self.postgres else ["kill a runner", "freeze a runner"])
+        kinds = ["kill a server", "freeze a server", "edit a script", "list a store"]
+        kinds += 2 * ["kill a worker", "freeze a worker"] if self.postgres else 2 * ["kill a front"]
         deck = []
         while not self.is_over.wait(0.05):
             if self.postgres and len(self.accepted) >= 5 + JOBS_PER_CRASH * self.blows["crash Postgres"]:
@@ -128,26 +139,26 @@ class Chaos:
             elif self.blows.total() * JOBS_PER_BLOW < len(self.accepted):
                 deck = deck or self.random.sample(kinds, len(kinds))
                 kind = deck.pop()
-                self.blows[kind] += self.deal(*kind.split(" a "))
+                self.deal(*kind.split(" a "))
+                self.blows[kind] += 1
 
     def deal(self, harm, victim):
-        """Whether it found one."""
+        if harm == "edit":
+            return self.edit(self.random.choice([*SITES, "neither", "a syntax error ("]))
+        if harm == "list":
+            return mcpsh("jobs", self.script, *self.store.flags, env={"TARGET": "neither"})
         group = self.workers if victim == "worker" else self.servers
         index = self.random.randrange(len(group))
-        processes = runners_of(self.left()) if victim == "runner" else [psutil.Process(group[index].process.pid)]
-        if not processes:
-            return False
-        process = self.random.choice(processes)
-        with suppress(psutil.NoSuchProcess):
-            process.kill() if harm == "kill" else process.suspend()
+        process = group[index].host() if victim == "server" else psutil.Process(group[index].process.pid)
         if harm == "freeze":
+            process.suspend()
             self.thaws.append(
                 threading.Timer(self.random.uniform(0.1, 6 if victim == "worker" else 1.5), thaw, [process])
             )
-            self.thaws[-1].start()
-        elif victim != "runner":
-            group[index] = self.new_worker() if victim == "worker" else self.new_server()
-        return True
+            return self.thaws[-1].start()
+        process.kill()
+        group[index] = (self.new_worker if victim == "worker" else self.new_server)(SITES[index])
+        return None
 
     def age(self):
         """Three seconds of silence are enough here. A live worker that is so slow is given up too, which must be safe."""
@@ -169,7 +180,7 @@ def test_each_job_ends_once_and_starts_at_most_once(kind, write, tmp_path):
         store = Backdoor(postgres.new_database() if postgres else tmp_path / "store")
         if postgres:
             store.set_uptime(3600)
-        chaos = stack.enter_context(Chaos(write(SCRIPT), store, postgres))
+        chaos = stack.enter_context(Chaos(write(SOURCING), store, postgres))
         with ThreadPoolExecutor() as threads:
             helpers = [threads.submit(chaos.strike), threads.submit(chaos.age)]
             try:
@@ -180,6 +191,7 @@ def test_each_job_ends_once_and_starts_at_most_once(kind, write, tmp_path):
             for helper in helpers:
                 helper.result()
 
+        chaos.edit("neither")
         with Tasks(chaos.script, *store.flags) as witness:
             # With those that were stored though their server died before it could say so.
             final = {id: witness.when(id, *FINAL) for id in store.records()}
@@ -189,19 +201,21 @@ def test_each_job_ends_once_and_starts_at_most_once(kind, write, tmp_path):
         eventually(lambda: not chaos.left())
         records = store.records()
         faults = [line for each in chaos.everyone for line in each.log() if line["level"] == "ERROR"]
-        assert not faults and not "".join((each.folder / "stderr").read_text() for each in chaos.everyone)
+        said = {(each.folder / "stderr").read_text() for each in chaos.everyone}
+        assert not faults and said <= {"", "mcpsh: the server's process has died\n"}
 
     lines = [line.split() for line in chaos.starts.read_text().splitlines()]
-    starts = Counter(id for _, _, id in lines)
+    starts = Counter(id for _, _, id, *_ in lines)
+    assert all(accepted_at == target == code for *_, accepted_at, target, code in lines)
     assert len(chaos.accepted) == JOBS and set(starts) <= set(records)
-    assert max(Counter(number for tool, number, _ in lines if tool == "run").values()) == 1
+    assert max(Counter(number for tool, number, *_ in lines if tool == "run").values()) == 1
     for id, number in chaos.accepted.items():
         assert final[id] == chaos.seen[id]
         assert starts[id] <= records[id]["tries"]
         if final[id]["status"] == "completed":
             assert final[id]["result"]["content"][0]["text"] == f"begun\n{number}"
         elif "never started" in final[id].get("error", {}).get("message", ""):
-            assert not starts[id] or records[id]["is_idempotent"]
+            assert not starts[id]
     outcomes = Counter(final[id]["status"] for id in chaos.accepted)
     assert outcomes["completed"]
     print(

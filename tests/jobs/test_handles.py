@@ -62,6 +62,31 @@ def test_the_handles_words_lead_through_the_output_to_the_result(site, hasty):
     assert re.search(f"(?m)^{id_of(handle)}  run  .*  succeeded$", hasty.call("mcpsh_jobs").text)
 
 
+@pytest.mark.parametrize(
+    ("code", "shown"),
+    [
+        ("echo begun; printf ...", "Output so far:\nbegun\n..."),
+        (r"printf '\r10%%'; printf '\r55%%'", "Output so far:\n55%"),
+        ("echo one >&2; printf 'two %s' $PIN >&2", "The end of its stderr so far:\none\ntwo ***"),
+        ('printf "half of %s" ${PIN:0:6}', "Output so far:\nhalf of"),
+    ],
+    ids=["dots", "a bar", "stderr", "half a secret"],
+)
+def test_a_handle_shows_stderr_and_an_unfinished_line(hasty, code, shown):
+    id = id_of(hasty.run(f"{code}; sleep 1000"))
+    eventually(lambda: hasty.call("mcpsh_wait", id=id).text.endswith(shown))
+    hasty.call("mcpsh_cancel", id=id)
+
+
+def test_a_tag_can_set_the_wait_and_hide_stderr(write, tmp_path):
+    script = write("# @background wait=0.5s\n# @stderr hide\ntool_serve() { echo private >&2; echo up; sleep 1000; }")
+    with Stdio(script, "--store", tmp_path / "store", "--job-wait", "1h") as server:
+        id = id_of(server.call("serve"))
+        handle = eventually(lambda: (got := server.call("mcpsh_wait", id=id, seconds=0.05)).text.endswith("up") and got)
+        assert "private" not in handle.text
+        server.call("mcpsh_cancel", id=id)
+
+
 def test_a_wait_may_run_out_at_any_moment(site, hasty):
     id = id_of(hasty.run("hold moment"))
     for step in range(300):
@@ -141,10 +166,10 @@ def test_checks_and_questions_come_before_the_job_exists(patient):
 
 def test_a_question_inside_the_job_starts_no_second_one(patient):
     arguments = {"code": "mcp_ask n 'How many?' integer; echo $n $MCP_CALL_ID"}
-    before = patient.call("mcpsh_jobs").text.count("job")
+    before = patient.call("mcpsh_jobs").text.count("  run  ")
     result = patient.converse(lambda _: {"action": "accept", "content": {"n": 4}}, name="run", arguments=arguments)
     jobs = patient.call("mcpsh_jobs").text
-    assert result.text == f"4 {jobs.split()[0]}" and jobs.count("job") == before + 1
+    assert result.text == f"4 {jobs.split()[0]}" and jobs.count("  run  ") == before + 1
 
 
 def test_a_tool_that_insists_on_a_task(patient):

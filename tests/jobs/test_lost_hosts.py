@@ -1,4 +1,4 @@
-"""What becomes of a job when its runner or its worker is killed, frozen, stopped or out of date."""
+"""What becomes of a job when its server or its worker is killed, frozen, stopped or out of date."""
 
 import signal
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.support.chaos import FINAL, SCRIPT, Tasks, Worker, runners_of, until_exists
+from tests.support.chaos import FINAL, SCRIPT, Tasks, Worker, until_exists
 from tests.support.servers import FAILURE, PATIENCE, eventually, is_alive, pid_in
 
 
@@ -47,13 +47,24 @@ def frozen(worker):
         worker.process.send_signal(signal.SIGCONT)
 
 
-def test_a_killed_runner_takes_its_tool_along(script, tmp_path):
-    with Tasks(script, "--store", tmp_path / "store") as server:
+def test_a_killed_server_takes_its_tools_along_and_no_other_starts_them(script, folder, tmp_path):
+    with Tasks(script, *folder.flags) as server:
+        *ids, pids = begin_both(server, tmp_path)
+        server.kill_host()
+    assert not any(map(is_alive, pids))
+    with Tasks(script, *folder.flags) as server:
+        errors = [server.when(id, *FINAL)["error"] for id in ids]
+    assert [error["data"][FAILURE]["retryable"] for error in errors] == [False, True]
+    assert [(tmp_path / f"{tool}.runs").read_text() for tool in ("run", "again")] == ["run\n"] * 2
+
+
+def test_a_job_whose_shell_is_killed_is_lost_or_started_again_by_its_server(script, folder, tmp_path):
+    with Tasks(script, *folder.flags) as server:
         plain, idempotent, pids = begin_both(server, tmp_path)
-        for runner in runners_of(server.processes()):
-            runner.kill()
-        eventually(lambda: not any(map(is_alive, pids)))
+        for pid in pids:
+            psutil.Process(pid).parent().kill()
         assert_only_the_idempotent_one_reran(server, plain, idempotent, tmp_path)
+        assert not any(map(is_alive, pids))
 
 
 def test_a_killed_worker_takes_its_tools_along(script, database, tmp_path):
@@ -139,16 +150,6 @@ def test_a_job_that_outlasts_the_drain_is_ended_and_says_so(script, database, tm
             server.when(asking, "input_required")
         assert server.outcome(running).failure["retryable"] is False
         assert server.outcome(asking).failure["retryable"] is False
-
-
-def test_a_worker_leaves_a_job_whose_function_it_does_not_share(script, database, write):
-    edited = write(SCRIPT.replace("tool_run() {", "tool_run() { echo edited;"), "edited.sh")
-    with Tasks(script, *database.flags) as server, Worker(edited, *database.flags):
-        id = server.begin("echo same")
-        assert server.outcome(server.begin("echo shared", "again")).text == "shared"
-        assert "a worker that has this version" in server.task(id)["statusMessage"]
-        with Worker(write(SCRIPT, "elsewhere/copy.sh"), *database.flags):
-            assert server.outcome(id).text == "same"
 
 
 def test_a_worker_whose_new_shell_reads_an_edited_script_exits(script, database, write):

@@ -5,9 +5,10 @@ import socket
 from pathlib import Path
 
 import pytest
+from procrastinate.schema import migrations_path
 
 from mcpsh.jobs.store import MAX_BYTES
-from tests.support.chaos import FINAL, Backdoor, Tasks, Worker, runners_of, until_exists
+from tests.support.chaos import FINAL, SCRIPT, Backdoor, Tasks, Worker, until_exists
 from tests.support.commands import mcpsh
 from tests.support.postgres import Postgres
 from tests.support.servers import PATIENCE, SECRET, accept, eventually
@@ -51,7 +52,6 @@ def test_a_corrupt_store_is_left_alone_until_it_is_moved_away(script, folder, wr
 def test_a_store_that_is_deleted_under_a_server_is_made_anew(script, folder, remove):
     with Tasks(script, *folder.flags) as server:
         server.outcome(server.begin("echo old"))
-        eventually(lambda: not runners_of(server.processes()))
         remove(folder.place)
         id = server.begin("echo new")
         assert server.outcome(id).text == "new"
@@ -61,9 +61,8 @@ def test_a_store_that_is_deleted_under_a_server_is_made_anew(script, folder, rem
 def test_a_damaged_record_does_not_stop_a_server(script, folder):
     with Tasks(script, *folder.flags) as server:
         server.outcome(server.begin("true"))
-    folder.sql("UPDATE mcpsh_jobs SET record = '{', expires = NULL")
+    folder.sql("UPDATE mcpsh_jobs SET record = '{', expires = NULL, state = 'queued'")
     with Tasks(script, *folder.flags) as server:
-        server.logged(message="background jobs cannot be used for now")
         assert_refused(server, "not_configured", "damaged record")
 
 
@@ -166,24 +165,72 @@ def test_jobs_that_wait_are_bounded(script, store):
         server.result("tasks/cancel", taskId=server.begin("true"))
 
 
-def test_stored_bytes_are_bounded_and_old_output_goes_before_a_result(script, store):
+def test_a_full_store_gives_up_its_oldest_jobs(script, store):
+    def large():
+        return server.run(": " + "x" * 5_000_000)  # which has the store measured
+
     with Tasks(script, *store.flags) as server, store.worked_by(script):
-        old = server.begin("echo old")
-        server.outcome(old)
-        store.sql("UPDATE mcpsh_texts SET size = ? WHERE id = ?", MAX_BYTES, old)
-        assert server.outcome(server.begin("echo new")).text == "new"
-        assert not store.sql("SELECT 1 FROM mcpsh_chunks WHERE text = ?", old)
+        oldest, older, newest = (server.outcome(id := server.begin("echo kept")) and id for _ in range(3))
+        store.sql("UPDATE mcpsh_texts SET size = ? WHERE id = ?", MAX_BYTES, f"{older}.result")
+        server.outcome(large()["taskId"])
+        assert not {oldest, older} & store.records().keys() and server.outcome(newest).text == "kept"
+        assert not store.sql("SELECT 1 FROM mcpsh_texts WHERE job IN (?, ?)", oldest, older)
 
-        store.sql("UPDATE mcpsh_texts SET size = ? WHERE id = ?", MAX_BYTES, f"{old}.result")
-        refusal = server.run("true")
+        running = server.begin("sleep 1000")
+        store.sql("UPDATE mcpsh_texts SET size = ? WHERE id = ?", MAX_BYTES, running)
+        refusal = large()
         assert refusal.code == "server_busy" and "full" in refusal.texts[0]
-        assert server.outcome(old).text == "old"
+        server.result("tasks/cancel", taskId=running)
+        server.when(running, "cancelled")
 
-        for table in ("mcpsh_jobs", "mcpsh_texts"):
-            store.sql(f"UPDATE {table} SET expires = 1")
-        last = server.begin("true")
-        server.outcome(last)
-    assert list(store.records()) == [last]
+
+def test_purge_deletes_only_the_finished_jobs_of_its_script(script, store, write):
+    other = write(SCRIPT.replace("@server jobs", "@server other"), "other.sh")
+    with Tasks(script, *store.flags) as server, Tasks(other, *store.flags) as of_other, store.worked_by(script):
+        first, _, _ = (server.outcome(id := server.begin("seq 100000")) and id for _ in range(3))
+        running, theirs = server.begin("sleep 1000"), of_other.begin("sleep 1000")
+        of_other.result("tasks/cancel", taskId=theirs)
+        assert "has not finished" in mcpsh("jobs", script, running, "--purge", *store.flags, status=2).stderr
+        assert mcpsh("jobs", script, first, "--purge", *store.flags).stderr == "Deleted 1 finished job.\n"
+        assert mcpsh("jobs", script, "--purge", *store.flags).stderr == "Deleted 2 finished jobs.\n"
+        assert store.records().keys() == {running, theirs}
+        assert store.sql("SELECT sum(size) FROM mcpsh_texts")[0][0] < 10_000
+        server.result("tasks/cancel", taskId=running)
+        server.when(running, "cancelled")
+
+
+def test_postgres_works_through_a_pooler_in_transaction_mode(script, postgres):
+    with (
+        postgres.pooled(postgres.new_database()) as url,
+        Tasks(script, "--store", url) as server,
+        Worker(script, "--store", url) as worker,
+    ):
+        ids = [server.begin(f"echo {n}") for n in range(20)]
+        assert [server.outcome(id).text for id in ids] == [str(n) for n in range(20)]
+        assert not [line for line in server.log() + worker.log() if line["level"] != "INFO"]
+
+
+def older_queue(database, last):
+    """Make procrastinate's tables as they were after one of its migrations."""
+    steps = [step for step in sorted(migrations_path.glob("*.sql")) if step.name[:8] <= last]
+    with database.connected() as connection:
+        for step in steps:
+            connection.execute(step.read_text())
+    return steps[-1].name
+
+
+def test_procrastinates_migrations_are_applied_to_our_queue(script, database):
+    last = older_queue(database, "03.01.00")
+    database.sql(f"CREATE TABLE mcpsh_queue_steps AS SELECT '{last}'::text AS name")
+    with Tasks(script, *database.flags) as server, Worker(script, *database.flags):
+        assert server.outcome(server.begin("echo ok")).text == "ok"
+
+
+def test_another_programs_older_queue_stops_the_start(script, database):
+    older_queue(database, "02.14.01")
+    for command in ("serve", "worker"):
+        assert "procrastinate older than" in mcpsh(command, script, *database.flags, status=2).stderr
+    assert database.sql("SELECT to_regclass('mcpsh_jobs')") == [(None,)]
 
 
 def test_no_secret_is_stored(script, store):

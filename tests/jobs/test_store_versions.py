@@ -3,14 +3,18 @@
 import json
 import subprocess
 import sys
+from contextlib import ExitStack
+
+import pytest
 
 from mcpsh.calls.elicitation import Answer
 from mcpsh.calls.failures import Failure, Success
 from mcpsh.jobs.database import MIGRATIONS
 from mcpsh.jobs.record import Job, JobResult
-from tests.support.chaos import SCRIPT, Backdoor, Tasks
+from tests.support.chaos import SCRIPT, Tasks, until_exists
 from tests.support.commands import mcpsh
-from tests.support.needs import ROOT
+from tests.support.releases import RELEASE_0_2_0, install_release
+from tests.support.servers import eventually, is_alive, of_each
 
 ADD_A_COLUMN = "ALTER TABLE mcpsh_jobs ADD COLUMN added TEXT"
 
@@ -21,27 +25,44 @@ def next_release(step, *words):
     return subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, timeout=100)
 
 
-def test_a_store_of_version_1_opens_whole(write, tmp_path):
-    script, store = write(SCRIPT), Backdoor(tmp_path / "store")
-    store.place.mkdir()
-    with store.connected() as connection:
-        dump = (ROOT / "tests/fixtures/store-v1.sql").read_text()
-        connection.executescript(dump.replace("/srv/tools.sh", str(script)) + "PRAGMA journal_mode = WAL;")
-    listed = [line.split("\t") for line in mcpsh("jobs", script, *store.flags).stdout.splitlines()]
-    assert [(tool, status) for _, tool, _, status in listed] == [
-        ("run", "lost; its outcome is unknown"),
-        ("run", "cancelled"),
-        ("run", "failed: resource_not_found"),
-        ("run", "succeeded"),
-    ]
-    lost, cancelled, failed, succeeded = (line[0] for line in listed)
-    with Tasks(script, *store.flags, "--audience", "model") as server:
-        assert server.outcome(server.begin("echo new")).text == "new"
-        assert server.outcome(succeeded).text == "built\né ok"
-        assert server.outcome(failed).texts[0] == "No such branch."
-        assert server.task(cancelled)["status"] == "cancelled"
-        assert "outcome is unknown" in server.task(lost)["error"]["message"]
-        assert "begun" in server.call("mcpsh_read", id=lost).text
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return install_release(RELEASE_0_2_0, tmp_path_factory.mktemp("release"))
+
+
+def test_a_store_of_0_2_0_opens_whole_while_that_release_runs_a_job(released, write, store, tmp_path):
+    script = write(SCRIPT.replace("# @background\ntool_run", "# @background\n# @concurrency 1\ntool_run"))
+    with Tasks(script, *store.flags, "--audience", "model", program=released) as old, ExitStack() as old_worker:
+        old_worker.enter_context(store.worked_by(script, program=released))
+        succeeded, failed = (
+            old.begin("echo built; echo é ok"),
+            old.begin("mcp_fail resource_not_found 'No such branch.'"),
+        )
+        old.outcome(failed)
+        running = old.begin(f"echo begun; touch {tmp_path}/begun; {until_exists(tmp_path / 'go')}; echo ended")
+        eventually((tmp_path / "begun").exists)
+        cancelled, queued = old.begin("true"), old.begin(f"touch {tmp_path}/ran")
+        old.result("tasks/cancel", taskId=cancelled)
+        for runner in of_each(old.processes(), lambda each: queued in each.cmdline() and each):
+            if runner:
+                runner.kill()
+                eventually(lambda runner=runner: not is_alive(runner.pid))
+
+        with Tasks(script, *store.flags, "--audience", "model") as server:
+            assert server.outcome(succeeded).text == "built\né ok"
+            assert server.outcome(failed).texts[0].startswith("No such branch.")
+            assert store.sql("SELECT * FROM mcpsh_used_states") == []
+            assert server.task(cancelled)["status"] == "cancelled"
+            assert "never started" in (said := server.task(queued)["error"]["message"]) and "safe to call" in said
+            new = server.begin("echo new")
+            assert server.task(running)["status"] == server.task(new)["status"] == "working"
+            (tmp_path / "go").touch()
+            assert server.outcome(running).text == "begun\nended"
+            assert "begun" in server.call("mcpsh_read", id=running).text
+            old_worker.close()
+            with store.worked_by(script):
+                assert server.outcome(new).text == "new"
+    assert not (tmp_path / "ran").exists()
 
 
 def test_an_upgrade_is_all_or_nothing_and_keeps_the_jobs(write, store):
@@ -59,12 +80,16 @@ def test_an_upgrade_is_all_or_nothing_and_keeps_the_jobs(write, store):
     for _ in range(2):  # the step would fail if it ran again
         assert next_release([ADD_A_COLUMN], *show).stdout == "kept\n"
     assert store.sql("SELECT * FROM mcpsh_jobs") == [(*before[0], None)]
-    assert f"version {len(MIGRATIONS) + 1}" in mcpsh(*show, status=2).stderr
+    assert mcpsh(*show).stdout == "kept\n"
+
+    newer = len(MIGRATIONS) + 1
+    store.sql("INSERT INTO mcpsh_version VALUES (?)", newer)  # as a step does that older releases cannot work with
+    assert f"version {newer}" in mcpsh(*show, status=2).stderr
 
 
 def test_the_names_of_stored_fields_stay():
-    """If this fails, add a step to MIGRATIONS. Only a result may gain a field without one, if it has a default."""
-    assert set(Job._fields) == set(
+    """If this fails, add a step to MIGRATIONS. A result and a job's details may gain a field that has a default."""
+    assert set(Job._fields[: Job._fields.index("has_settings")]) == set(
         """id script caller tool version slot concurrency is_idempotent ttl state created updated turn holder tries
         is_cancelling progress questions responses output_size outcome""".split()
     )

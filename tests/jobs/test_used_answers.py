@@ -8,7 +8,6 @@ from mcpsh.calls import elicitation
 from mcpsh.calls.elicitation import StateId, UsedStates
 from mcpsh.jobs.database import Sqlite
 from mcpsh.jobs.store import Store
-from tests.support.needs import ROOT
 from tests.support.servers import Http, Stdio, accept
 
 KEY = {"MCPSH_STATE_KEY": "a shared signing key"}
@@ -101,17 +100,6 @@ def test_nothing_runs_while_the_store_is_broken(serve, runs, folder):
         assert server.result("tools/call", **params).code == "not_configured" and runs() == 0
         folder.place.unlink()
         assert not server.result("tools/call", **params)["isError"] and runs() == 1
-
-
-def test_a_store_of_version_1_gains_the_table(serve, runs, folder):
-    folder.place.mkdir()
-    with folder.connected() as connection:
-        connection.executescript((ROOT / "tests/fixtures/store-v1.sql").read_text() + "PRAGMA journal_mode = WAL;")
-    jobs = folder.records()
-    with serve(*folder.flags, env=KEY) as server:
-        params = retry(server.call("confirmed"))
-        assert [is_refused(send(server, params)) for _ in range(2)] == [False, True]
-    assert runs() == 1 and folder.records() == jobs
 
 
 def test_a_retry_that_follows_a_job_finds_it_however_often_and_late(serve, runs, folder, monkeypatch):

@@ -7,9 +7,7 @@ import subprocess
 
 import pytest
 
-from mcpsh.config.resolving import ScriptConfig
-from mcpsh.jobs.postgres import Workers
-from mcpsh.jobs.runners import Runners
+from mcpsh.jobs.versions import version_of
 from mcpsh.sandbox import paths
 from mcpsh.shell import files
 from tests.support.commands import MCPSH, load
@@ -165,9 +163,8 @@ def test_a_worker_is_confined(place):
     assert "given" in done.stdout and "policy_blocked" in done.stdout + done.stderr and PRIVATE not in done.stdout
 
 
-@pytest.mark.parametrize("takers", [Runners, Workers])
-def test_a_job_is_not_taken_under_another_policy(place, takers):
+def test_a_job_is_not_taken_under_another_policy(place):
     script = place.script("# It has no tag.", f"# @background\n{RUN}")
     loads = [load(script, MCPSH_SANDBOX=words) for words in ("", "on", "net=*", "on")]
-    versions = [takers.version(ScriptConfig(script), each, each.spec.tools["run"]) for each in loads]
+    versions = [version_of(each.tool("tool", "run")) for each in loads]
     assert len(set(versions)) == 3 and versions[1] == versions[3]

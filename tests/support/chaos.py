@@ -1,15 +1,16 @@
 """What the tests of failing jobs share: a script, a worker, and a way into each store from behind."""
 
 import json
-import os
+import shutil
 import signal
 import sqlite3
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext
 
+import psutil
 import psycopg
 
 from mcpsh.jobs.postgres import SILENT_SECONDS
-from tests.support.servers import EVERY_CAPABILITY, SECRET, Result, Server, Stdio, eventually, of_each
+from tests.support.servers import EVERY_CAPABILITY, PATIENCE, SECRET, Result, Server, Stdio, eventually, of_each
 
 TAKES_TASKS = {**EVERY_CAPABILITY, "extensions": {"io.modelcontextprotocol/tasks": {}}}
 FINAL = ("completed", "cancelled", "failed")
@@ -74,16 +75,21 @@ class Tasks(Stdio):
         assert task["status"] == "completed", task
         return Result(task["result"])
 
+    def kill_host(self):
+        self.host().kill()
+        self.expected_status = 1
+        self.process.wait(PATIENCE)
+        assert (self.folder / "stderr").read_text() == "mcpsh: the server's process has died\n"
+        (self.folder / "stderr").write_text("")
 
-def runners_of(processes):
-    """The detached ones, and not the parents that they leave at once."""
-
-    def if_a_runner(process):
-        return "mcpsh.server.job_runner" in process.cmdline() and os.getsid(process.pid) != process.pid and process
-
-    with suppress(ProcessLookupError):
-        return list(filter(None, of_each(processes, if_a_runner)))
-    return []
+    def kill_everything(self):
+        """As a reboot does."""
+        self.expected_status = -signal.SIGKILL
+        self.host().suspend()
+        self.process.kill()
+        eventually(lambda: not list(of_each(self.processes(), psutil.Process.kill)))
+        for each in self.temporary.iterdir():
+            shutil.rmtree(each)
 
 
 class Backdoor:
@@ -94,9 +100,9 @@ class Backdoor:
         self.flags = ["--store", str(place)]
         self.is_postgres = isinstance(place, str)
 
-    def worked_by(self, script):
+    def worked_by(self, script, **options):
         """A worker, if this store needs one."""
-        return Worker(script, *self.flags) if self.is_postgres else nullcontext()
+        return Worker(script, *self.flags, **options) if self.is_postgres else nullcontext()
 
     @contextmanager
     def connected(self):

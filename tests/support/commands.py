@@ -80,7 +80,15 @@ def run_without_bash(tool):
     spec, shell = ScriptSpec(Header("test"), {tool.name: tool}, {}, {}, ()), SimpleNamespace(locate=Path)
     shell.launch = Launch(tool.where.file, b"", "bash", Path(), {}, "", False)
     script = LoadedScript(
-        spec, shell, Manifest({}, {}, [], None, [], [], False), {}, None, Config([], Settings(), Path(), {}), None, None
+        spec,
+        shell,
+        Manifest({}, {}, [], None, [], [], False),
+        {},
+        None,
+        Config([], Settings(), Path(), {}),
+        None,
+        None,
+        None,
     )
     ctx = CallContext(Services(Settings()), Caller(), {}, False, {})
     return RunResult(ctx, Tool(tool, script))

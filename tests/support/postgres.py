@@ -12,6 +12,7 @@ from pathlib import Path
 import psycopg
 
 from tests.support import needs
+from tests.support.servers import eventually
 
 
 class Postgres:
@@ -58,6 +59,28 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name}")
         return f"{server}/{name}"
 
+    @contextmanager
+    def pooled(self, url):
+        """The URL of a PgBouncer, in transaction mode, in front of a database."""
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        (settings := self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port} user=test\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+        )
+        command = [needs.program("pgbouncer"), settings]
+        with subprocess.Popen(command, user=self._user, stderr=subprocess.DEVNULL) as pooler:
+            try:
+                eventually(lambda: _is_listening(port))
+                yield url.replace(f":{self.port}/", f":{port}/")
+            finally:
+                pooler.kill()
+
     def _control(self, *words, check=True):
         command = [self._pg_ctl, "-s", "-D", self.folder / "data", *words]
         subprocess.run(command, check=check, user=self._user, cwd=self.folder, stdin=subprocess.DEVNULL)
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

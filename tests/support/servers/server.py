@@ -51,6 +51,7 @@ class Server:
         env=None,
         wrapper=(),
         client="test",
+        program=MCPSH,
         **options,
     ):
         self.revision = revision
@@ -67,7 +68,17 @@ class Server:
         self._log_offset = 0
         self._records = []
         _recent_servers.append(self)
-        command = [*wrapper, MCPSH, "serve", script, "--log-file", self.folder / "log", "--log-format", "json", *flags]
+        command = [
+            *wrapper,
+            program,
+            "serve",
+            script,
+            "--log-file",
+            self.folder / "log",
+            "--log-format",
+            "json",
+            *flags,
+        ]
         environment = {
             name: value
             for name, value in {**os.environ, "TMPDIR": self.temporary, **(env or {})}.items()
@@ -114,7 +125,7 @@ class Server:
                 with suppress(BrokenPipeError):
                     pipe.close()
             self.log()
-            shutil.rmtree(self.folder, ignore_errors=True)  # a runner that has outlived it may be opening the log
+            shutil.rmtree(self.folder, ignore_errors=True)  # a process that lingers for its jobs may be opening the log
 
     def processes(self):
         """All that this server started, found by the TMPDIR that they inherit or the watchdog names."""
@@ -127,6 +138,11 @@ class Server:
                 if is_ours and process.pid != self.process.pid and is_alive(process.pid):
                     found.append(process)
         return found
+
+    def host(self):
+        """The process that serves. For a script with jobs, the one that was started is only its front."""
+        is_python = of_each(self.processes(), lambda each: "serve" in each.cmdline() and each)
+        return next(filter(None, is_python), None) or psutil.Process(self.process.pid)
 
     def programs(self):
         """The names of those that are not our own shells."""

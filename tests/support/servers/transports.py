@@ -23,6 +23,10 @@ class Stdio(Server):
     def disconnect(self):
         self._reader.join(PATIENCE)
 
+    @property
+    def is_reading(self):
+        return self._reader.is_alive()
+
     def send(self, message):
         self.send_bytes(json.dumps(message).encode() + b"\n")
 

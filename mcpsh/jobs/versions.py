@@ -1,0 +1,56 @@
+"""What ties a job to its tool: the version that may run it, and the slot whose limit it counts against."""
+
+import hashlib
+import json
+import os
+from functools import lru_cache
+
+from mcpsh.loading.script import LoadedScript, Tool
+from mcpsh.script.specs import ToolSpec
+
+_GUESSING_ROUNDS = 50_000
+
+
+def version_of(tool: Tool) -> str:
+    """Return a digest of all the code and tags of a tool's script, and of the settings that the tool runs with."""
+    script, spec = tool.script, tool.spec
+    config, served = script.config, script.served
+    environment = config.environment_of(served) if served.env else {}
+    values = {name: environment[name] for name in served.env} | tool.settings
+    schemas = spec.input.written, spec.output and spec.output.written
+    folder = None if _spans_machines(script) else str(script.cwd)
+    parts = [_keyed_digest(script.fingerprint, json.dumps(values, sort_keys=True)), spec.name, schemas, folder]
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
+
+
+@lru_cache(256)
+def _keyed_digest(code_digest: str, values: str) -> str:
+    """Digest settings, which may be secrets. The key is not in the store, and guessing is slow even with it."""
+    rounds = 1 if values == "{}" else _GUESSING_ROUNDS
+    return hashlib.pbkdf2_hmac("sha256", values.encode(), code_digest.encode(), rounds).hex()
+
+
+def slot_of(script: LoadedScript, spec: ToolSpec) -> str:
+    """Return the name of the limit that a tool is under: that of its own `@concurrency`, its file's or the script's."""
+    if spec.limits.concurrency:
+        return spec.function
+    if spec.file_limits.concurrency:
+        return os.path.relpath(spec.where.file, script.path.parent)
+    if _spans_machines(script) and script.spec.header.name == script.path.stem:
+        # With no `@server` name, unrelated scripts that are both called tools.sh go by one name in the store.
+        return hashlib.sha256(" ".join(sorted(script.spec.tools)).encode()).hexdigest()[:16]
+    return ""
+
+
+def shares_limit_with_jobs(tool: Tool) -> bool:
+    """Return whether a foreground tool is under a `@concurrency` tag that a background tool is under too."""
+    script, spec = tool.script, tool.spec
+    if spec.limits.concurrency or not script.spec.tagged_limits(spec).concurrency:
+        return False
+    file = spec.file_limits.concurrency and spec.where.file
+    jobs = (each for each in script.spec.tools.values() if each.background and not each.limits.concurrency)
+    return any((each.file_limits.concurrency and each.where.file) == file for each in jobs)
+
+
+def _spans_machines(script: LoadedScript) -> bool:
+    return isinstance(script.config.settings.store, str)
