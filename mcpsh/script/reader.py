@@ -80,7 +80,6 @@ class _ScriptReader:
         self, sources: Mapping[Path, SourceFile], functions: Mapping[str, Location], variables: Collection[str]
     ) -> None:
         self._sources = sources
-        self._taken = TakenNames(variables, functions)
         self._functions = {name: (where, block) for name, where, block in function_blocks(sources, functions)}
         # These were sourced from a pipe, a here-document or a file that is gone. An inherited function has no line.
         self._piped = [
@@ -89,6 +88,7 @@ class _ScriptReader:
         self._errors: list[Diagnostic] = []
         self._script, *others = sources.values()
         draft = _header_draft(self._script, others, self._errors)
+        self._taken = TakenNames(variables, functions, draft.shared_params)
         self._header = _header(draft)
         self._files = [*sources, *draft.files]
         self._file_headers = {self._script.path: Header("")}
@@ -218,7 +218,7 @@ class _ScriptReader:
 def _header_draft(script: SourceFile, others: Iterable[SourceFile], errors: list[Diagnostic]) -> Draft:
     found = [tag for block in script.blocks for tag in block.tags if tag.name in SERVER_TAGS or script.is_header(block)]
     for source in others:  # a sourced file may name the server only if the entry script does not
-        missing = SERVER_TAGS - {tag.name for tag in found}
+        missing = SERVER_TAGS - {tag.name for tag in found if tag.name != "shared-param"}
         found += [tag for block in source.blocks for tag in block.tags if tag.name in missing]
     draft = Draft.of_header(script.path)
     tags.apply(found, draft, errors)

@@ -8,7 +8,7 @@ import base64
 import enum
 import os
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -69,6 +69,7 @@ class TakenNames(NamedTuple):
 
     variables: Collection[str] = ()
     functions: Collection[str] = ()
+    shared_params: Mapping[str, Param | None] = {}  # None for one whose tag is wrong
 
     def check(self, param: Param, settings: Collection[str]) -> Param:
         """Return a parameter if its name is free and its root is declared, or raise ParseError."""
@@ -94,6 +95,7 @@ class Draft:
         self.taken = taken
         self.settings = set(settings)  # the names of the @env settings that apply, its headers' too
         self.params: dict[str, Param] = {}
+        self.shared_params: dict[str, Param | None] = {}
         self.returns: Fields | None = None
         self.server: dict[str, Any] = {}  # fields of the Header
         self.files: list[Path] = []  # those that its tags have read
@@ -277,8 +279,23 @@ def _env_tag(draft: Draft, tag: Tag) -> None:
     draft.set(env=(*draft.tool.env, setting))
 
 
+def _shared_param_tag(draft: Draft, tag: Tag) -> None:
+    name = re.split(r"\W", tag.text)[0]
+    draft.claim(tag, name)
+    draft.shared_params[name] = None  # if it is wrong, say so here and not at each use
+    draft.shared_params[name] = params.parse(tag.text)
+
+
 def _param_tag(draft: Draft, tag: Tag) -> None:
-    parsed = draft.taken.check(params.parse(tag.text), draft.settings)
+    name, shared = tag.text.removesuffix("?"), draft.taken.shared_params
+    if name in shared:
+        parsed = shared[name] or params.parse(f"{name} string")
+        parsed = parsed._replace(required=parsed.required and name == tag.text)
+    elif shared and name.isidentifier():
+        raise ParseError(f"there is no @shared-param {name}", f"Give it a type, or use one of {', '.join(shared)}.")
+    else:
+        parsed = params.parse(tag.text)
+    draft.taken.check(parsed, draft.settings)
     draft.claim(tag, parsed.name)
     if header := parsed.schema.get("x-mcp-header"):
         draft.claim(tag, f"header={header.lower()}")
@@ -383,6 +400,7 @@ _ANYWHERE, _HEADER, _EITHER, _FUNCTION = Place
 TAGS = {
     "server": TagRule(_ANYWHERE, _server_tag),
     "instructions": TagRule(_ANYWHERE, _instructions_tag, has_prose=True),
+    "shared-param": TagRule(_ANYWHERE, _shared_param_tag, repeats=True, has_prose=True),
     "website": TagRule(_HEADER, _website_tag),
     "sandbox": TagRule(_HEADER, _marker_tag, repeats=True),  # guards.py reads it, before the load
     "scope": TagRule(_EITHER, _scope_tag, repeats=True),
@@ -414,6 +432,7 @@ TAGS = {
     "progress": TagRule(_FUNCTION, _progress_tag),
 }
 KNOWN_TAGS = set(TAGS)
+PARAM_TAGS = ("param", "shared-param")
 SERVER_TAGS = {name for name, row in TAGS.items() if row.place is Place.ANYWHERE}
 FUNCTION_TAGS = {name for name, row in TAGS.items() if row.place is Place.FUNCTION}
 

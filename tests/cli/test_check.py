@@ -68,6 +68,12 @@ def schema(**properties):
         ("tool_a() { :; }", "missing-description", 1),
         ("# Does it.\n# @param x string\ntool_a() { echo $x; }", "missing-description", 2),
         (
+            "# @shared-param x string\n"
+            + "".join(f"\n# Does it.\n# @param x\ntool_{a}() {{ echo $x; }}" for a in "ab"),
+            "missing-description",
+            1,
+        ),
+        (
             "# Does it.\n# @param x string X\n# @param y string Y\ntool_a() { helper; }\nhelper() { echo $x; }",
             "unused-param",
             3,

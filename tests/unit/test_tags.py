@@ -260,3 +260,32 @@ def test_a_guard_inside_data_is_only_data(spec_of, command):
 
 def test_an_unindented_assignment_in_a_function_makes_no_global(write):
     assert load(write("# @param NAME? string\ntool_a() {\nNAME=${NAME:-world}\n}"), NAME="host").spec.tools
+
+
+def test_a_shared_parameter(spec_of, write):
+    write("# @shared-param n integer min=1 How many\nset -u", "params.sh")
+    spec = spec_of(
+        '# @shared-param who string default=Ann Who\n\nsource "$MCP_SCRIPT_DIR/params.sh"\n'
+        "# @param n\n# @param who\ntool_a() { :; }\n# @param n?\ntool_b() { :; }\n# @param n boolean\ntool_c() { :; }\ntool_d() { :; }"
+    )
+    a, b, c, d = (tool.input.document for tool in spec.tools.values())
+    n = {"type": "integer", "minimum": 1, "description": "How many"}
+    assert a["properties"] == {"n": n, "who": {"type": "string", "default": "Ann", "description": "Who"}}
+    assert (a["required"], b["properties"], b.get("required")) == (["n"], {"n": n}, None)
+    assert c["properties"] == {"n": {"type": "boolean"}} and not d.get("properties")
+
+
+@pytest.mark.parametrize(
+    ("shared", "line", "cause"),
+    [
+        ("n integre", 1, "is not a type"),
+        ("m integer", 3, "there is no @shared-param n"),
+        ("n integer\n# @shared-param n string", 2, "already given"),
+        ("n path root=$UNDECLARED", 3, "not declared"),
+    ],
+)
+def test_a_wrong_shared_parameter_is_reported_once(spec_of, shared, line, cause):
+    with pytest.raises(ScriptError) as raised:
+        spec_of(f"# @shared-param {shared}\n\n# @param n\ntool_a() {{ :; }}")
+    [(where, said, _)] = raised.value.diagnostics
+    assert where.line == line and cause in said

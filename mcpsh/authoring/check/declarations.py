@@ -17,7 +17,7 @@ from mcpsh.script import reader, syntax
 from mcpsh.script.scanner import Block
 from mcpsh.script.specs import ScriptSpec, ToolSpec
 from mcpsh.script.syntax import Fragment, line_of, name_of, text_of
-from mcpsh.script.tags import KNOWN_TAGS, SERVER_TAGS
+from mcpsh.script.tags import KNOWN_TAGS, SERVER_TAGS, Tag
 
 _TAG_KEY = re.compile(rf"(?<!\S)({'|'.join(params.KEYS)})=\S")
 _VALUE = r'"?\$(?:(\w+)|\{(\w+)(?::?-)?\})"?'
@@ -40,7 +40,7 @@ def check_declarations(loaded: LoadedScript, code: ScriptCode) -> Iterator[Findi
         if not tool.description:
             fix = "Say what it does in a comment directly above it. The model chooses by that."
             yield Finding("missing-description", tool.where, f"{tool.name} has no description", fix)
-    yield from check_parameters(spec.entries, blocks, code)
+    yield from _check_parameters(loaded, blocks, code)
     yield from _redefinitions(loaded, code)
     for env in spec.env:
         if needs.is_secret_name(env.name) and not env.secret:
@@ -73,13 +73,18 @@ def _unserved_blocks(loaded: LoadedScript, blocks: dict[str, Block | None], code
                 yield Finding("unserved-tags", tags[0].where, f"this block has @{tags[0].name} but serves nothing", fix)
 
 
-def check_parameters(tools: list[ToolSpec], blocks: Mapping[str, Block | None], code: ScriptCode) -> Iterator[Finding]:
+def _check_parameters(loaded: LoadedScript, blocks: Mapping[str, Block | None], code: ScriptCode) -> Iterator[Finding]:
     """Report parameters that are undescribed, unused, shadowed or tested in the wrong way."""
+    tools = loaded.spec.entries
+    everywhere = [tag for source in loaded.sources.values() for block in source.blocks for tag in block.tags]
+    shared = {_name_in(tag): tag.where for tag in everywhere if tag.name == "shared-param"}
     reads_of = cache(lambda function: _names_read(code.functions[function].node))
     for tool in (tool for tool in tools if tool.params):
         block = blocks.get(tool.function)
-        tags = {re.split(r"\W", tag.text)[0]: tag.where for tag in (block.tags if block else ()) if tag.name == "param"}
-        yield from _description_findings(tool, tags)
+        own = [tag for tag in (block.tags if block else ()) if tag.name == "param"]
+        tags = {_name_in(tag): tag.where for tag in own}
+        typed = {_name_in(tag): tag.where for tag in own if len(tag.text.split()) > 1}
+        yield from _description_findings(tool, shared | typed)
         if tool.function not in code.functions:
             continue
         function = code.functions[tool.function]
@@ -99,11 +104,15 @@ def check_parameters(tools: list[ToolSpec], blocks: Mapping[str, Block | None], 
         yield from _tests_for_emptiness(tool, function)
 
 
+def _name_in(tag: Tag) -> str:
+    return re.split(r"\W", tag.text)[0]
+
+
 def _description_findings(tool: ToolSpec, tags: Mapping[str, Location]) -> Iterator[Finding]:
     for param in tool.params:
         tag = tags.get(param.name, tool.where)
         if "description" not in param.schema and not tool.uri:
-            cause = f"the parameter {param.name} of {tool.name} has no description"
+            cause = f"the parameter {param.name} has no description"
             yield Finding("missing-description", tag, cause, "Add a few words after its type.")
         if key := _TAG_KEY.search(param.schema.get("description", "")):
             cause = f"{key[1]}= comes after the text of {param.name}, so it is only text"
