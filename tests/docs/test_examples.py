@@ -1,6 +1,5 @@
 """The servers in tools/."""
 
-import re
 import subprocess
 import tarfile
 
@@ -15,8 +14,6 @@ TOOLS = needs.ROOT / "tools"
 
 @pytest.mark.parametrize("script", sorted(TOOLS.glob("*.sh")), ids=lambda path: path.name)
 def test_check_finds_nothing(script):
-    for program in re.findall(r"(?m)^# @requires (git|sqlite3)$", script.read_text()):
-        needs.program(program)
     assert "no findings" in mcpsh("check", script, "--strict").stdout
 
 
