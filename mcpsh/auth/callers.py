@@ -42,6 +42,7 @@ class Callers:
         self._lock = anyio.Lock()
         self._version = self._file_version()
         self._admitted_by: dict[str, set[str]] = {}  # for each caller, the names of the tables that have let them in
+        self._latest_claims: dict[str, str] = {}
         self._last_good = self._parse(self._read())
         self._use(self._last_good, self._last_good)
         self._retry_at = math.inf
@@ -60,6 +61,7 @@ class Callers:
         if grant.name in self._token_names:  # the two would own each other's sessions and jobs
             raise BadToken("has a subject that is the name of another caller")
         self._admitted_by.setdefault(grant.name, set()).update(rule.name for rule in rules)
+        self._latest_claims[grant.name] = grant.claims
         added = _scopes_of(rules)
         display_name = "" if grant.display_name in self._token_names else grant.display_name
         return grant._replace(scopes=grant.scopes | added, from_rules=added, display_name=display_name)
@@ -74,7 +76,8 @@ class Callers:
     def is_removed(self, name: str) -> bool:
         if self._issuer and name not in self._admitted_by:
             return False  # it may be the subject of a token that this process has not seen
-        return self._present.isdisjoint(self._admitted_by.get(name, [name]))
+        is_gone = self._present.isdisjoint(self._admitted_by.get(name, [name]))
+        return is_gone and not self._rules_for(self._latest_claims.get(name, "{}"))  # a rule may have been renamed
 
     def may_grant(self, scope: str) -> bool:
         return any(isinstance(table, Rule) or scope in table.scopes for table in self._last_good)
@@ -162,8 +165,10 @@ def _still_granted(tables: list[Table], broken: str) -> list[Table]:
 
 def _still_named(tables: list[Table], kept: list[Table], broken: str | None) -> list[Table]:
     """Return the tables that are kept or named outside the comments of a broken file, or all if it is unreadable."""
-    names, uncommented = {table.name for table in kept}, re.sub(r"(?m)^[ \t]*#.*", "", broken or "")
-    return [table for table in tables if broken is None or table.name in names or table.name in uncommented]
+    if broken is None:
+        return tables
+    names, uncommented = {table.name for table in kept}, re.sub(r"(?m)^[ \t]*#.*", "", broken)
+    return [t for t in tables if t.name in names or re.search(rf"(?<!\w){re.escape(t.name)}(?!\w)", uncommented)]
 
 
 def digest_of(token: str) -> str:

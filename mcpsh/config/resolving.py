@@ -197,8 +197,6 @@ def _read_secrets(settings: Settings, variables: Mapping[str, str]) -> dict[str,
 def _check_auth(settings: Settings, has_token: bool, spell: Callable[[str], str]) -> None:
     """Refuse auth settings that conflict or are incomplete."""
     ways = [spell(name) for name in ("callers", "oauth_issuer") if getattr(settings, name)]
-    if len(ways) > 1:
-        raise McpshError(f"{ways[0]} and {ways[1]} would each decide who may call", "Keep one.")
     if ways and has_token:
         shared = f"the shared token of {variable('token')} or {spell('token_file')}"
         raise McpshError(f"{ways[0]} and {shared} would each decide who may call", "Keep one.")

@@ -236,8 +236,8 @@ class McpServer(Services):
             self.log.write(logging.ERROR, "fault in the host", detail=describe(error))
 
     def _make_authority(self) -> "Authority":
-        """Return what turns a token into a named caller: the callers file, or an OAuth issuer."""
-        if self.settings.callers:
+        """Return what turns a token into a named caller: the callers file, an OAuth issuer, or both."""
+        if self.settings.callers and not self.settings.oauth_issuer:
             from mcpsh.auth.callers import Callers
 
             return Callers(self.settings.callers, self.log)
