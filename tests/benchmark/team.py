@@ -21,6 +21,10 @@ from tests.support.team import Issuer, token_of, write_callers
 ROUNDS, BATCHES, BATCH, FLOOD_WIDTH = 5, 30, 20, 200
 CANCELLATIONS = 9
 MAX_COST, MAX_ADDED_MS = 1.15, 300
+BY_CLAIMS, MAX_COST_BY_CLAIMS = "OAuth, 100 rules on claims and audit", 1.2
+RULES = "".join(
+    f'[{role}]\nclaims.realm_access.roles = "{role}"\nscopes = ["{role}"]\n' for role in [*range(99), "ops"]
+)
 SCRIPT = """# @param text string
 tool_echo() { printf %s "$text"; }
 
@@ -39,10 +43,12 @@ def serve(folder, *flags):
 def costs(folder, issuer):
     """The servers take turns in small batches, so that other load falls on all of them alike."""
     recorded = "--audit-log", folder / "audit", "--metrics"
+    by_claims = "--callers", folder / "rules.toml", "--oauth-name-claim", "email", "--audit-log", folder / "audit"
     kinds = {
         "No token": ((), None),
         "Named callers, audit and metrics": (("--callers", folder / "callers.toml", *recorded), token_of("ada")),
         "OAuth, audit and metrics": ((*issuer.flags, *recorded), issuer.token()),
+        BY_CLAIMS: ((*issuer.flags, *by_claims), issuer.token(realm_access={"roles": ["dev", "ops"]}, email="a@b.c")),
     }
     calls = {name: [] for name in kinds}
     for _ in range(ROUNDS):
@@ -94,6 +100,7 @@ def main():
         folder = Path(name)
         (folder / "tools.sh").write_text(SCRIPT)
         write_callers(folder / "callers.toml", ada="", bob="")
+        (folder / "rules.toml").write_text(RULES)
         added = costs(folder, issuer)
         naps, quick = [NAP] * 50_000, list(echoes(100_000))
         measures = {
@@ -108,7 +115,8 @@ def main():
         ]
     print_table(["Server", "Median call, ms", "Times plain"], added)
     print_table(["The flood", "Measure", "Alone, ms", "During the flood, ms"], slowed)
-    sys.exit(any(row[2] > MAX_COST for row in added) or any(row[3] - row[2] > MAX_ADDED_MS for row in slowed))
+    is_costly = any(times > (MAX_COST_BY_CLAIMS if name == BY_CLAIMS else MAX_COST) for name, _, times in added)
+    sys.exit(is_costly or any(row[3] - row[2] > MAX_ADDED_MS for row in slowed))
 
 
 if __name__ == "__main__":

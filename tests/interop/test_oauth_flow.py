@@ -21,10 +21,11 @@ tool_who() { echo "$MCP_CALLER: $MCP_CALLER_SCOPES"; }
 # @scope db:read db:write
 tool_drop() { tool_who; }
 """
+RULE = '[operators]\nclaims = { email = "*@ops.example.com" }\nscopes = ["db:read", "db:write", "operator"]\n'
 
 
 @pytest.fixture
-def site(write, tmp_path):
+def site(write, tmp_path, request):
     """The resource's address has to be known first. A socket that is bound, but does not listen, keeps its port."""
     script = needs.node_modules(22).parent / "issuer.mjs"
     with socket.socket() as reserved:
@@ -36,7 +37,8 @@ def site(write, tmp_path):
             try:
                 issuer = next(line.split()[1] for line in provider.stdout if line.startswith("issuer "))
                 flags = "--oauth-issuer", issuer, "--resource", resource, "--audit-log", tmp_path / "audit"
-                with Http(write(SCRIPT), *flags, address=str(port)):
+                write(RULE, "callers.toml")
+                with Http(write(SCRIPT), *flags, *getattr(request, "param", ()), address=str(port), cwd=tmp_path):
                     yield issuer, resource
             finally:
                 provider.terminate()
@@ -51,9 +53,8 @@ async def call_both(resource, auth, mode):
         return [(await client.call_tool(tool)).content[0].text for tool in ("who", "drop")]
 
 
-@pytest.mark.parametrize("mode", ["auto", "legacy"])
-def test_discovery_registration_pkce_a_call_and_a_step_up(site, tmp_path, mode):
-    issuer, resource = site
+def sign_in_and_call(resource, mode="auto"):
+    """The results of both tools, and the addresses that the browser visited."""
     visited = []
 
     async def browse(url):
@@ -68,13 +69,27 @@ def test_discovery_registration_pkce_a_call_and_a_step_up(site, tmp_path, mode):
 
             return await call_both(resource, BrowserAuth("test", open_url=open_url), mode)
 
-    assert anyio.run(drive) == ["ada: base", "ada: base db:read db:write"]
+    return anyio.run(drive), visited
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_discovery_registration_pkce_a_call_and_a_step_up(site, tmp_path, mode):
+    issuer, resource = site
+    results, visited = sign_in_and_call(resource, mode)
+    assert results == ["ada: base", "ada: base db:read db:write"]
     asked = [parse_qs(url.query.decode()) for url in visited if str(url).startswith(f"{issuer}/auth?")]
     assert [(each["code_challenge_method"], each["resource"]) for each in asked] == [(["S256"], [resource])] * 2
     records = map(json.loads, (tmp_path / "audit").read_text().splitlines())
     assert [each.get("status", each["outcome"]) for each in records if each.get("status") == 401 or "tool" in each] == [
         401, "started", "ok", "permission_denied", "started", "ok",
     ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "site", [["--callers=callers.toml", "--oauth-scope=base", "--oauth-name-claim=email"]], indirect=True
+)
+def test_a_rule_gives_scopes_that_the_client_never_asks_for(site):
+    assert sign_in_and_call(site[1])[0] == ["ada@ops.example.com: base db:read db:write operator"] * 2
 
 
 def test_client_credentials(site):

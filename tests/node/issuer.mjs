@@ -3,10 +3,12 @@ import { generateKeyPairSync } from "node:crypto";
 import { createServer } from "node:http";
 import Provider, { errors } from "oidc-provider";
 
-const [resource] = process.argv.slice(2);
+// A port, and the callback of a proxy that signs users in, may follow the resource.
+const [resource, port = 0, callback = "http://127.0.0.1/unused"] = process.argv.slice(2);
 const scope = "base db:read db:write";
+const profile = { email: "ada@ops.example.com", email_verified: true };
 const server = createServer();
-await new Promise((done) => server.listen(0, "127.0.0.1", done));
+await new Promise((done) => server.listen(Number(port), "127.0.0.1", done));
 const issuer = `http://127.0.0.1:${server.address().port}`;
 
 const provider = new Provider(issuer, {
@@ -14,10 +16,14 @@ const provider = new Provider(issuer, {
   cookies: { keys: ["for tests"] },
   clients: [
     { client_id: "robot", client_secret: "its secret", grant_types: ["client_credentials"], response_types: [], redirect_uris: [] },
+    { client_id: "proxy", client_secret: "for-tests", redirect_uris: [callback] },
   ],
   // A registration would otherwise pin the first scope, and no step-up could widen it.
   extraClientMetadata: { properties: ["scope"], validator: (_, __, ___, metadata) => void delete metadata.scope },
-  findAccount: (_, accountId) => ({ accountId, claims: () => ({ sub: accountId }) }),
+  findAccount: (_, accountId) => ({ accountId, claims: () => ({ sub: accountId, ...profile }) }),
+  claims: { email: ["email", "email_verified"] },
+  conformIdTokenClaims: false,
+  extraTokenClaims: (_, token) => (token.accountId ? profile : {}),
   features: {
     devInteractions: { enabled: false },
     registration: { enabled: true },

@@ -104,6 +104,7 @@ class Issuer:
         self.answers = threading.Event()
         self.answers.set()
         self.asked = 0
+        self.url = None  # until it runs
         self._metadata_path = metadata_path
 
     @contextmanager
@@ -122,23 +123,16 @@ class Issuer:
         payload = json.dumps({name: value for name, value in claims.items() if value is not None}).encode()
         return jwt.PyJWS().encode(payload, self.keys[key], key[:5], {"kid": key} if headers is None else headers)
 
-    def _handle(self, path, _):
-        self.asked += 1
-        self.answers.wait()
+    def key_set(self):
         public = [
             jwt.get_algorithm_by_name(id[:5]).to_jwk(key.public_key(), as_dict=True) | {"kid": id}
             for id, key in self.published.items()
         ]
-        documents = {
-            self._metadata_path: {"issuer": self.own_name, "jwks_uri": f"{self.url}/keys"},
-            "/tenant/keys": {
-                "keys": [{"kty": "oct", "k": "c2hhcmVk", "kid": "HS256"}, "junk", {"kty": "RSA"}, *public]
-            },
-        }
-        return (
-            (502, b"")
-            if self.is_down
-            else (200, json.dumps(documents[path]).encode())
-            if path in documents
-            else (404, b"")
-        )
+        return json.dumps({"keys": [{"kty": "oct", "k": "c2hhcmVk", "kid": "HS256"}, "junk", {"kty": "RSA"}, *public]})
+
+    def _handle(self, path, _):
+        self.asked += 1
+        self.answers.wait()
+        metadata = json.dumps({"issuer": self.own_name, "jwks_uri": f"{self.url}/keys"})
+        documents = {self._metadata_path: metadata, "/tenant/keys": self.key_set()}
+        return (502, b"") if self.is_down else (200, documents[path].encode()) if path in documents else (404, b"")

@@ -57,11 +57,46 @@ def test_adding_keeps_comments_the_mode_and_a_link_and_loses_nobody(tmp_path, ca
     assert sorted(os.listdir(tmp_path)) == ["callers.toml", "link"]
 
 
+def test_revoking_removes_one_caller_and_keeps_the_comments_of_the_next(callers):
+    bob = "# On call\n" + write_callers(callers, bob="").read_text()
+    callers.write_text(f'[ada]\n{DIGEST}\n\n{bob}[ops]\nscopes = []\n[ops.claims]\ngroups = "ops"\n')
+    assert [add(callers, name, "--revoke").stdout for name in ("ops", "ada")] == ["", ""]
+    assert callers.read_text() == bob
+
+
+def test_a_file_that_0_2_0_wrote_works_unchanged(tmp_path):
+    with Team(tmp_path, "--callers", TEAM.with_name("callers-0.2.0.toml")) as server:
+        for name, scopes in (("ada.l@example.com", "db:read db:write"), ("claims", "")):
+            assert server.caller(name).run('echo "$MCP_CALLER:$MCP_CALLER_SCOPES"').text == f"{name}:{scopes}"
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_removed"),
+    [
+        (lambda ada: ada, False),
+        (lambda ada: ada.replace('= "', '= "0'), False),
+        (lambda ada: ada.replace("[ada]", "[ad"), False),
+        (None, False),
+        (lambda ada: "", True),
+        (lambda ada: "# [ada]\n[oops", True),
+    ],
+    ids=["kept", "broken digest", "broken name", "missing file", "removed", "removed from a broken file"],
+)
+def test_who_counts_as_removed(callers, edit, is_removed):
+    authority = Callers(write_callers(callers, ada="approve"), Log(Redactor()))
+    assert authority.may_grant("approve") and not authority.may_grant("deploy")
+    callers.write_text(edit(callers.read_text())) if edit else callers.unlink()
+    anyio.run(authority.refresh)
+    assert authority.is_removed("ada") == is_removed and authority.is_removed("gone before the start")
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["ada"], "already a caller"),
         (["bob", "--replace"], "no caller"),
+        (["bob", "--revoke"], "no caller"),
+        (["ada", "--revoke", "--scope", "a"], "removes the whole caller"),
         (["owner"], "whoever runs the server"),
         (["a\nb"], "cannot be the name"),
         (["bob", "--scope", 'a"b'], "cannot be a scope"),
@@ -102,7 +137,6 @@ def test_a_wrong_file_stops_the_start(callers, content, cause):
         ("--callers c.toml", {}, "does nothing over stdio"),
         ("--metrics", {}, "does nothing over stdio"),
         ("--http 0 --callers c.toml", {"MCPSH_TOKEN": "shared"}, "each decide"),
-        ("--http 0 --callers c.toml --oauth-issuer https://a.example", {}, "each decide"),
         ("--http 0 --oauth-issuer https://a.example", {}, "needs --resource"),
         ("--http 0 --resource https://a.example", {}, "needs --oauth-issuer"),
         ("--http 0 --oauth-issuer http://a.example --resource https://b.example", {}, "not an https address"),
