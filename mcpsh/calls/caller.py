@@ -16,11 +16,12 @@ _LOGGED_STATUSES = (401, 403, 429, 503)  # clients meet the others in their ordi
 
 
 class Origin(NamedTuple):
-    """Where a request came from. Only the address can be trusted; the rest is the client's own word."""
+    """Where a request came from. `forwarded_for` and `client` are only the client's own word."""
 
     address: str | None = None
     forwarded_for: str | None = None
     client: str | None = None
+    made_by: str | None = None  # the owner, if they made it in a caller's name with `mcpsh call --as`
 
 
 class Grant(NamedTuple):

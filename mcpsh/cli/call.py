@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,21 +11,25 @@ from pathlib import Path
 import click
 
 from mcpsh.base import jsontext, text
-from mcpsh.base.errors import McpshError
+from mcpsh.base.errors import McpshError, ParseError
 from mcpsh.base.jsontext import Json
 from mcpsh.calls import failures
-from mcpsh.calls.caller import CallRecord
-from mcpsh.cli import options, running, terminal
+from mcpsh.calls.caller import CallRecord, Grant, Origin
+from mcpsh.cli import listing, options, running, terminal
+from mcpsh.cli.inspecting import inspect_scripts
 from mcpsh.cli.running import logging_to
 from mcpsh.cli.serve import detach_for_jobs
-from mcpsh.config import resolving
+from mcpsh.config import kinds, resolving
 from mcpsh.config.resolving import Config
 from mcpsh.schema import params
 from mcpsh.schema.patterns import MatchTimeout
 from mcpsh.script import reader
 from mcpsh.script.registry import Registry
+from mcpsh.script.specs import ToolSpec
 from mcpsh.server.local_client import LocalClient
 from mcpsh.server.server import McpServer
+
+_WANTS_HELP = "mcpsh.wants_tool_help"
 
 
 def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
@@ -50,7 +55,17 @@ def _names(registry: Registry) -> list[str]:
     return [*registry.tools, *registry.prompts, *registry.resources]
 
 
-@click.command("call", cls=options.ByTopic)
+class _CallCommand(options.ByTopic):
+    """A command whose --help is that of the tool, if the command line names one."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        rest = [word for word in args if word not in ctx.help_option_names]
+        if rest != args and self.make_context("call", [*rest], ctx.parent, resilient_parsing=True).params["name"]:
+            ctx.meta[_WANTS_HELP], args = True, rest
+        return super().parse_args(ctx, args)
+
+
+@click.command("call", cls=_CallCommand)
 @options.script_argument
 @click.argument("name", metavar="TOOL", shell_complete=_complete)
 @click.argument("pairs", nargs=-1, metavar="[NAME=VALUE]...", shell_complete=_complete)
@@ -64,6 +79,8 @@ def _names(registry: Registry) -> list[str]:
     help="The folder for attachments.  [default: .]",
 )
 @click.option("--trace", is_flag=True, help="Show each command that bash runs in the call.")
+@click.option("--as", "caller", metavar="NAME", help="Call as this named caller, who has only the scopes of --scope.")
+@click.option("--scope", "scopes", metavar="SCOPE", multiple=True, help="A scope that they have. Repeatable.")
 @options.configured()
 def call_command(
     config: Config,
@@ -74,14 +91,25 @@ def call_command(
     is_prompt: bool,
     save: Path,
     trace: bool,
+    caller: str | None,
+    scopes: tuple[str, ...],
 ) -> None:
     """Call one tool, by the same path as a client.
 
     TOOL may also be a prompt's name or a resource's URI. Values are typed by the schema; repeat NAME=VALUE
     for an array. Exits with 0, with 1 if the call failed, or with 2 if the command line or the script is wrong.
+    With SCRIPT and TOOL, --help shows that tool's parameters.
     """
+    source, ctx = config.file or config.scripts[0].path, click.get_current_context()
+    if ctx.meta.get(_WANTS_HELP):
+        tool = _find(inspect_scripts(config)[1], source.name, name, is_prompt)
+        click.echo(listing.tool_help(tool, f"{ctx.command_path} {shlex.quote(str(source))}", ctx.make_formatter()))
+        return
+    grant = _grant(caller, scopes)
     settings, is_detached = config.settings, detach_for_jobs(config)
     server = McpServer(config._replace(trace=trace, shows_all_output=True), is_detached)
+    if grant:
+        server.owner = server.owner._replace(grant=grant, origin=Origin(made_by=kinds.OWNER))
     ended: list[CallRecord] = []
     server.observers.append(lambda event: ended.append(event) if isinstance(event, CallRecord) else None)
     terminal.show_warnings(server.log, settings)
@@ -89,11 +117,10 @@ def call_command(
     async def call(signals: running.Signals) -> tuple[Json, terminal.LiveOutput, list[str]]:
         running.outlive_front(server, signals)
         async with server.running():
-            source = config.file or config.scripts[0].path
-            method, request = _request(server.registry, source.name, name, is_prompt, pairs, as_json)
+            tool = _find(server.registry, source.name, name, is_prompt)
+            method, request = _request(tool, name, pairs, as_json)
             watching = partial(terminal.progress_display, request.get("name", ""))
-            tool = server.registry.find("tool", name)
-            live = terminal.LiveOutput(is_aside=prints_json or bool(tool and tool.output))
+            live = terminal.LiveOutput(is_aside=prints_json or bool(tool.output))
             reply = await LocalClient(server, live).converse(method, request, terminal.fill_form, watching)
             return reply, live, await terminal.explanation(server, live.job_id) if live.job_id else []
 
@@ -117,20 +144,35 @@ def call_command(
     sys.exit(int(failed))
 
 
-def _request(
-    registry: Registry, source: str, name: str, is_prompt: bool, pairs: tuple[str, ...], as_json: str | None
-) -> tuple[str, Json]:
-    for method, entries in (("tools/call", {} if is_prompt else registry.tools), ("prompts/get", registry.prompts)):
-        if name in entries:
-            return method, {"name": name, "arguments": _arguments(entries[name].input.document, pairs, as_json)}
+def _grant(name: str | None, scopes: tuple[str, ...]) -> Grant | None:
+    """Return the caller that --as and --scope describe."""
+    if name is None and scopes:
+        raise click.UsageError("--scope needs --as NAME. Without it the call is the owner's, who has every scope.")
     try:
-        is_resource = registry.resource_at(name)
+        granted = frozenset(scope for words in scopes for scope in kinds.parse_scopes(words))
+        return None if name is None else Grant(kinds.check_caller(name), granted)
+    except ParseError as error:
+        raise McpshError(error.cause, error.fix) from None
+
+
+def _request(tool: ToolSpec, name: str, pairs: tuple[str, ...], as_json: str | None) -> tuple[str, Json]:
+    if not tool.uri:
+        arguments = _arguments(tool.input.document, pairs, as_json)
+        return "tools/call" if tool.kind == "tool" else "prompts/get", {"name": name, "arguments": arguments}
+    if pairs or as_json:
+        raise click.UsageError("A resource takes no arguments. Put the values in its URI.")
+    return "resources/read", {"uri": name}
+
+
+def _find(registry: Registry, source: str, name: str, is_prompt: bool) -> ToolSpec:
+    """Return the tool or prompt of this name, or the resource at this URI."""
+    if tool := (not is_prompt and registry.find("tool", name)) or registry.find("prompt", name):
+        return tool
+    try:
+        if found := registry.resource_at(name):
+            return found[0]
     except MatchTimeout as error:
         raise click.UsageError(f"The URI is too long: {error}.") from None
-    if is_resource:
-        if pairs or as_json:
-            raise click.UsageError("A resource takes no arguments. Put the values in its URI.")
-        return "resources/read", {"uri": name}
     options.refuse_a_second_script(name)
     near = text.nearest(name.removeprefix("tool_"), _names(registry))
     fix = f"Did you mean {near}?" if near else "`mcpsh list` shows what it has."

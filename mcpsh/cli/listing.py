@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator
 
 import click
@@ -16,6 +17,7 @@ from mcpsh.cli.running import logging_to
 from mcpsh.config.resolving import Config
 from mcpsh.schema.messages import describe_schema
 from mcpsh.script.registry import Registry
+from mcpsh.script.specs import ToolSpec
 from mcpsh.server import listing
 from mcpsh.server.local_client import LocalClient
 from mcpsh.server.server import McpServer
@@ -27,6 +29,7 @@ _TRAITS = {
     ("destructiveHint", False): "additive",
     ("openWorldHint", False): "closed-world",
 }
+_MAIN_TRAITS = ("read-only", "destructive")
 
 Row = tuple[str, str, list[str], str]  # kind, name, arguments, summary
 
@@ -67,10 +70,8 @@ def list_command(config: Config, as_json: bool, markdown: bool) -> None:
 def _rows(lists: Json, registry: Registry) -> Iterator[Row]:
     for key, items in lists.items():
         for item in items:
-            traits = [trait for trait in _traits_of(item) if trait in ("read-only", "destructive")]
-            if key == "tools" and (tool := registry.find("tool", item["name"])):
-                traits += ["asks first"] * bool(tool.confirm) + ["job"] * bool(tool.background)
-                traits += [f"needs {' '.join(tool.scopes)}"] * bool(tool.scopes)
+            tool = registry.find("tool", item["name"]) if key == "tools" else None
+            traits = _traits_of_tool(tool) if tool else [each for each in _traits_of(item) if each in _MAIN_TRAITS]
             kind = ", ".join(["resource" if key.startswith("resource") else key.removesuffix("s"), *traits])
             arguments = [_argument(*field) for field in _fields(item)]
             summary = " ".join(item.get("description", "").partition("\n\n")[0].split())
@@ -100,6 +101,30 @@ def _print_table(server: Json, rows: Iterator[Row]) -> None:
     Console().print(table)
 
 
+def tool_help(tool: ToolSpec, command: str, formatter: click.HelpFormatter) -> str:
+    """Return the help of one tool, prompt or resource, for `mcpsh call SCRIPT TOOL --help`."""
+    inputs, outputs = (_fields({"inputSchema": each.document}) if each else [] for each in (tool.input, tool.output))
+    pairs = [f"{name}=VALUE" if required else f"[{name}=VALUE]" for name, _, required in inputs if not tool.uri]
+    formatter.write_usage(f"{command} {tool.key}", " ".join(pairs))
+    for words in filter(None, [tool.description, ", ".join(_traits_of_tool(tool)).capitalize()]):
+        formatter.write(f"\n{textwrap.indent(words, '  ')}\n")
+    for heading, fields in (("Parameters", inputs), ("Returns", outputs)):
+        rows = [
+            (name, f"{part.get('description', '')}  [{describe_schema(part)}; {_presence(part, required)}]".strip())
+            for name, part, required in fields
+        ]
+        if rows:
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+    return "\n".join(map(text.one_line, formatter.getvalue().splitlines()))
+
+
+def _traits_of_tool(tool: ToolSpec) -> list[str]:
+    traits = [each for each in _traits_of({"annotations": tool.annotations}) if each in _MAIN_TRAITS]
+    traits += ["asks first"] * bool(tool.confirm) + ["job"] * bool(tool.background)
+    return traits + [f"needs {' '.join(tool.scopes)}"] * bool(tool.scopes)
+
+
 def _markdown_page(listed: Json) -> str:
     parts = ["# {name} {version}".format(**listed["serverInfo"]), listed.get("instructions")]
     sections = {
@@ -122,14 +147,20 @@ def _markdown_item(item: Json) -> Iterator[str]:
         yield ", ".join(_traits_of(item)).capitalize() + "."
     for heading, key in (("Parameter", "inputSchema"), ("Returns", "outputSchema")):
         rows = [
-            (f"`{name}`", describe_schema(part), _presence(part, required), part.get("description", ""))
+            (f"`{name}`", describe_schema(part), _required_cell(part, required), part.get("description", ""))
             for name, part, required in _fields(item, key)
         ]
         yield _markdown_table((heading, "Value", "Required", "Description"), rows) if rows else ""
 
 
-def _presence(part: Json, required: bool) -> str:
+def _required_cell(part: Json, required: bool) -> str:
     return "yes" if required else f"no, default `{jsontext.compact(part['default'])}`" if "default" in part else "no"
+
+
+def _presence(part: Json, required: bool) -> str:
+    return (
+        "required" if required else f"default {jsontext.compact(part['default'])}" if "default" in part else "optional"
+    )
 
 
 def _failure_contract() -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mcpsh.base import jsontext, log, text
 from mcpsh.base.jsontext import Json
-from mcpsh.calls.caller import Caller, Origin, RequestRecord
+from mcpsh.calls.caller import Caller, RequestRecord
 from mcpsh.script.registry import BUILTIN_NAMES
 from mcpsh.server import calling, listing, subscriptions
 from mcpsh.server.request import RecordedError, RequestContext, Session
@@ -177,7 +177,7 @@ class Dispatcher:
         name = info.get("name") if isinstance(info, dict) else None
         origin = caller.origin
         if (name := name if isinstance(name, str) else None) != origin.client:
-            caller = self._session.caller = caller._replace(origin=Origin(origin.address, origin.forwarded_for, name))
+            caller = self._session.caller = caller._replace(origin=origin._replace(client=name))
         return caller
 
     def _route(self, request: Request, outlet: Outlet, caller: Caller) -> tuple[Method, RequestContext]:

@@ -59,7 +59,7 @@ class Audit:
     def _line(self, fields: Json) -> str:
         record = {"time": log.timestamp(time.time())}
         for name, value in fields.items():
-            if value is not None or name != "forwarded_for":
+            if value is not None or name not in ("forwarded_for", "made_by"):
                 masked = self._redactor.mask_json(value)
                 record[name] = text.shorten(masked, 300) if isinstance(masked, str) else masked
         return without_tokens(jsontext.compact_ascii(record))

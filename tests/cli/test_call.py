@@ -119,3 +119,59 @@ def test_prompts_and_resources(write):
     assert mcpsh("call", script, "a", "x=hi", "--prompt").stdout == "user:\nhi\n"
     assert [mcpsh("call", script, f"r://{id}", status=id).stdout for id in (0, 1)] == ["0\n", "1\n"]
     assert mcpsh("list", script).stdout == "a\ttool\t\t\na\tprompt\tx: string\t\nr://{id}\tresource\t\t\n"
+
+
+SHOP = """\
+# Book seats.
+# @param show string enum=owl,tide     The show
+# @param seats integer default=1 max=4  How many
+# @param note? string
+# @returns who string  The caller
+# @scope shop:write
+tool_book() { mcp_set who "$MCP_CALLER $MCP_CALLER_SCOPES"; }
+
+# @background
+# @scope shop:write
+tool_later() { echo "$MCP_CALLER"; }
+
+# @resource shop://{page}
+resource_page() { :; }
+"""
+HELP = """\
+Usage: mcpsh call tools.sh book show=VALUE [seats=VALUE] [note=VALUE]
+
+  Book seats.
+
+  Needs shop:write
+
+Parameters:
+  show   The show  [one of "owl", "tide"; required]
+  seats  How many  [an integer, at most 4; default 1]
+  note   [a string; optional]
+
+Returns:
+  who  The caller  [a string; required]
+"""
+
+
+def test_the_help_of_one_tool(write, tmp_path):
+    write(SHOP)
+    assert mcpsh("call", "tools.sh", "book", "show=owl", "--help", cwd=tmp_path).stdout == HELP
+    assert "tools.sh shop://{page}" in mcpsh("call", "-h", "tools.sh", "shop://a", cwd=tmp_path).stdout
+    assert "Did you mean book?" in mcpsh("call", "tools.sh", "boko", "--help", cwd=tmp_path, status=2).stderr
+    assert "--trace" in mcpsh("call", "tools.sh", "--help", cwd=tmp_path).stdout
+
+
+def test_a_call_as_another_caller(write, tmp_path):
+    audit = tmp_path / "audit"
+    call = "call", write(SHOP), "--audit-log", audit, "--store", tmp_path / "store"
+    assert "permission_denied" in mcpsh(*call, "book", "show=owl", "--as", "ada", status=1).stderr
+    allowed = "--as", "ada", "--scope", "shop:write", "--scope", "other"
+    assert json.loads(mcpsh(*call, "book", "show=owl", *allowed).stdout) == {"who": "ada other shop:write"}
+    assert mcpsh(*call, "later", *allowed).stdout == "ada\n"
+    records = [json.loads(line) for line in audit.read_text().splitlines()]
+    assert len(records) > 5 and {(each["caller"], each["made_by"]) for each in records} == {("ada", "owner")}
+    mcpsh(*call, "book", "show=owl")
+    assert "made_by" not in audit.read_text().splitlines()[-1]
+    assert "needs --as" in mcpsh(*call, "book", "--scope", "a", status=2).stderr
+    assert "cannot be the name" in mcpsh(*call, "book", "--as", "a\nb", status=2).stderr
