@@ -155,6 +155,24 @@ def test_the_files_of_a_teams_server_never_go_in(bundle, inside, write, tmp_path
     assert inside() == {"tools.sh"} and done.stderr.count("Left out") == 3
 
 
+def test_a_token_file_that_the_script_names_never_goes_in(bundle, inside):
+    script = """# @env PIN secret from='cat "$MCP_SCRIPT_DIR/d"'
+
+tool_a() {
+  GH_TOKEN=$(cat "$MCP_SCRIPT_DIR/a") gh
+  read -r PIN <"$MCP_SCRIPT_DIR/b"
+  curl -H "Authorization: Bearer $(<"$MCP_SCRIPT_DIR/c")" -d @- <"$MCP_SCRIPT_DIR/body"
+  cat "$MCP_SCRIPT_DIR/gh_token.txt" "$MCP_SCRIPT_DIR/version"
+}"""
+    secrets = dict.fromkeys(["a", "b", "c", "d", "gh_token.txt"], "plainword\r\n")
+    files = {"tools.sh": script, "body": "{}", "version": "1.2.3", **secrets}
+    for words in ([], ["--include", "."], [f"--include={name}" for name in files]):
+        said = bundle(files, "tools.sh", *words, status=2).stderr
+        assert said.count("a bundle holds no secret") >= 4 and "--include a" not in said
+    bundle({}, "tools.sh", "--include", ".", *(f"--exclude={name}" for name in secrets if name != "d"))
+    assert inside() == {"tools.sh", "body", "version"}
+
+
 def test_what_the_server_runs_without_can_be_excluded(bundle, inside):
     script = f"if [[ -f ./.env ]]; then source ./.env; fi\nf() {{ cat state.db; }}\n{TOOL}"
     bundle(

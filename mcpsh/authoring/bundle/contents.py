@@ -5,6 +5,8 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +23,7 @@ from mcpsh.script import syntax
 _SECRET_FILE_NAME = re.compile(
     r"""\.env(?:rc)?(?:\.(?!example|sample|template).*)? | .*\.(?:env|key|token|p12|pfx|keystore|kdbx)
       | id_(?:rsa|dsa|ecdsa|ed25519) | \.(?:netrc|pgpass|npmrc|pypirc|git-credentials)
-      | \.?(?:credentials|secrets?|token)(?:\.(?:json|ya?ml|toml|txt))?""",
+      | (?:.*[._-])?(?:credentials|secrets?|token|password|api[_-]?key)(?:\.(?:json|ya?ml|toml|txt))?""",
     re.VERBOSE | re.IGNORECASE,
 )
 _SECRET_PATTERNS = {
@@ -29,12 +31,13 @@ _SECRET_PATTERNS = {
     "a URL with a password": rb"://[\w.%-]+:(?=[A-Za-z_.%+-]*\d)[\w.%+-]+@",
     "an access token": rb"\b(?:Bearer |gh[pousr]_|github_pat_|glpat-|xox[abps]-|sk-|AKIA)(?=[A-Za-z_.-]*\d)[\w.-]{16}",
     "a caller's token": rb"\bmcpsh_(?![a-z_]{43})[\w-]{43}(?![\w-])",
-    "a key or a token": rb"\A[0-9a-f]{64}\s*\Z",  # as from `openssl rand -hex 32`
+    "a key or a token": rb"\A\W*(?=\S{0,999}?[A-Za-z]\d+[A-Za-z]+\d)[\w+/=.~-]{20,999}\s*\Z",  # one random word
     "a server's callers": rb"token_sha256 *= *.[0-9a-fA-F]{64}",
     "an audit log": rb'(?m)^\{"time":"[^"]+","caller":',
     "a store of jobs": rb"(?s)\ASQLite format 3\0.*CREATE TABLE mcpsh_jobs",
 }
 _SECRET_VARIABLE = r"(?i:(?:\w*_)?(?:TOKEN|SECRET|(?:API|ACCESS|SECRET|PRIVATE)_?KEY)|\w*PASSW(?:OR)?D)"
+_USES_A_CREDENTIAL = r"(?i:\bauthorization:|\bbearer |(?:api-key|-token):|--(?:[\w-]+-)?(?:token|password)\b|\s-u )"
 _MIN_SECRET_LENGTH = 8  # a shorter value may be in any file by chance
 
 _SCRIPT_FOLDER = re.compile(r"\$\(.*dirname.*(?:BASH_SOURCE|\$\{?0)[^/]*\)|\$\{(?:BASH_SOURCE(?:\[0\])?|0)%/\*\}")
@@ -70,6 +73,7 @@ class BundleContents:
         self._secrets = SecretDetector(config, scripts)
         self.left_out: list[Path] = []  # what was skipped in the included folders
         named = [reference for script in scripts for reference in self._references(script)]
+        self._secrets.note_uses(named)
         sourced = {each.paths[0] for each in named if self._is_followed(each)}
         # The load knows a link by its target, but the script will look where the link was.
         targets = {file.resolve() for file in sourced}
@@ -129,7 +133,10 @@ class BundleContents:
         for reference in named:
             paths = [path for path in reference.paths if path.suffix != ".log" and not self.excludes(path)]
             absent = [path for path in paths if path not in present]
-            if paths and reference.is_absolute:
+            if secret := next((path for path in absent if path.is_file() and self._secrets.is_secret_file(path)), None):
+                cause = f"the script uses {os.path.relpath(secret)}, and a bundle holds no secret"
+                yield Diagnostic(reference.where, cause, _SECRET_FIX)
+            elif paths and reference.is_absolute:
                 yield Diagnostic(reference.where, f"{paths[0]} is a path of this machine", MOVE_FIX)
             elif absent and (reference.is_sourced or absent == paths):
                 shown = os.path.relpath(os.path.commonpath(absent))
@@ -151,6 +158,16 @@ class SecretDetector:
         self._server_files = {Path(each).resolve() for each in named if each}
         self._values = {value.encode(errors="replace"): name for name, value in self._known_values(scripts, ours)}
         self._assignment = _assignment_pattern(tagged)
+        self._in_commands = {name for env in declared for name in re.findall(r"[\w.@+-]+", env.command or "")}
+        self._used_as_secrets: set[Path] = set()
+
+    def note_uses(self, references: Iterable[FileReference]) -> None:
+        """Note the files that the code names where it sets a secret or passes on a credential."""
+        use = rf"\b(?:{self._names.pattern})(?i:_FILE|_PATH)?(?:=| +<)|{_USES_A_CREDENTIAL}"
+        lines_of = cache(lambda file: text.read_text(file, "the script").split("\n"))
+        for each in references:
+            if not each.is_sourced and re.search(use, lines_of(each.where.file)[each.where.line - 1]):
+                self._used_as_secrets.update(path.resolve() for path in each.paths)
 
     def _known_values(self, scripts: list[LoadedScript], ours: Mapping[str, str]) -> Iterator[tuple[str, str]]:
         yield from (
@@ -158,7 +175,12 @@ class SecretDetector:
         )
         for script in scripts:
             defaults = [(env.name, env.default or "") for env in script.spec.env]
-            for name, value in (*script.environment.items(), *script.manifest.variables.items(), *defaults):
+            for name, value in (
+                *script.environment.items(),
+                *script.withheld.items(),
+                *script.manifest.variables.items(),
+                *defaults,
+            ):
                 if len(value) >= _MIN_SECRET_LENGTH and self._names.fullmatch(name):
                     yield name, value
 
@@ -168,6 +190,11 @@ class SecretDetector:
         return (
             is_a_store
             or real in self._server_files
+            or (
+                (real in self._used_as_secrets or file.name in self._in_commands)
+                and real.is_file()
+                and _is_one_word(real)
+            )
             or any(_SECRET_FILE_NAME.fullmatch(each.name) for each in (file, real))
         )
 
@@ -183,6 +210,13 @@ class SecretDetector:
         if found := self._assignment.search(content):
             return f"this file holds the value of the secret {(found[1] or found[2]).decode()}"
         return None
+
+
+def _is_one_word(file: Path) -> bool:
+    """Return whether a file could be a bare token, and so is no program or request body on the same line as one."""
+    with suppress(OSError), file.open("rb") as opened:
+        return bool(re.fullmatch(rb"\s*[^\s{\[]\S*\s*", opened.read(65536)))
+    return False
 
 
 def _assignment_pattern(tagged: set[str]) -> re.Pattern[bytes]:
