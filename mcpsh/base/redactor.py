@@ -31,7 +31,8 @@ _WIDEST_ESCAPE = 12  # the most bytes that one byte of a secret can become, as i
 _STRIDE, _SAMPLE = 16, 4
 _NOT_IN_SKELETON = b"\\ \t\r\nrn"  # base64 is wrapped in lines, which JSON ends with \n
 _BASE64 = string.ascii_letters + string.digits + "+/_-"
-_WRAPPED_LINES = r"(?:[\w+/-]{56}|(?: [0-9a-f]{2}){16})\r?\n\Z"  # the next line may go on with an encoded secret
+_HEAD = "[A-Za-z0-9]{1,8}"
+_WRAPPED_LINE = r"(?:[\w+/-]{56}|(?: [0-9a-fA-F]{2}){16})\r?\n"  # the next line may go on with an encoded secret
 
 _PERCENT = "%(?:25){0,3}"
 _BACKSLASH = rf"(?:\\|{_PERCENT}5[Cc])"
@@ -143,7 +144,14 @@ class Redactor:
             starts = re.finditer(re.escape(value[0]), tail := text[-len(value) :])
             begun = (len(tail) - at.start() for at in starts if value.startswith(tail[at.start() :]))
             end = min(end, len(text) - next((size for size in begun if size < len(value)), 0))
-        return self.mask(text, 0, end)
+        shown = self.mask(text, 0, end)
+        # With escapes or wrapping, only its first word is sure to be as written. A short one says little by itself.
+        last_word = shown.rsplit(" ", 1)[-1]
+        escaped_from = len(shown) - len(last_word) * bool(re.search(r"""[%\\&'"+]""", last_word))
+        heads = {(found[0], " " in each.value) for each in self.spellings if (found := re.search(_HEAD, each.value))}
+        places = [shown.find(head, 0 if len(head) == 8 or has_spaces else escaped_from) for head, has_spaces in heads]
+        places += [found.start() for found in re.finditer(_WRAPPED_LINE, shown) if heads]
+        return shown[: min((at for at in places if at >= 0), default=None)]
 
     def spans(self, text: str) -> list[Span]:
         """Return the positions of the secrets in order, merging those that overlap."""
@@ -185,7 +193,7 @@ class MaskedStream:
         safe = len(text)
         if reach:
             least, safe = len(text) - reach if len(text) > 2 * reach else 0, text.rfind("\n") + 1
-            while safe > least and re.compile(_WRAPPED_LINES).search(text, max(0, safe - 58), safe):
+            while safe > least and re.compile(rf"{_WRAPPED_LINE}\Z").search(text, max(0, safe - 58), safe):
                 safe = text.rfind("\n", 0, safe - 1) + 1
             safe = max(least, self._start_of_unfinished(text, safe, reach))
         spans = self._redactor.spans(text) if safe and reach else []

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -56,9 +56,13 @@ async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> 
             args = await validate(tool, ctx.arguments)  # after the queue, so that a path is checked just before its use
             ctx.elicitation.confirm(tool.spec, args.values)
             audit(ctx)
-            run = RunResult(ctx, tool)
-            await execute(run_request(ctx, tool, args), args, run)
-            await run.finish()
+            fetched: dict[str, str] = {}
+            if tool.sandbox or tool.fetched:
+                tool, fetched = await with_rights(ctx, tool, completing)
+            with tool.script:
+                run = RunResult(ctx, tool)
+                await execute(run_request(ctx, tool, args, fetched), args, run)
+                await run.finish()
         return render(ctx, run, await classify(run))
 
 
@@ -145,7 +149,23 @@ def audit(ctx: CallContext) -> None:
         ctx.has_started = True
 
 
-def run_request(ctx: CallContext, tool: Tool, args: Arguments) -> RunRequest:
+async def with_rights(ctx: CallContext, tool: Tool, completing: str | None) -> tuple[Tool, dict[str, str]]:
+    """Return the tool as the shell for its sandbox and caller has it, and the `from=` values that it may see."""
+    mount = next(each for each in ctx.server.mounts if each.has_loaded(tool.script))
+    extras, caller = mount.extras_of(tool.script), ctx.caller
+    try:
+        values = {
+            env.name: await extras.fetch(env, caller.name, caller.display_name, ctx.redactor) for env in tool.fetched
+        }
+        script = await extras.script_for(tool, caller.name, values) if tool.sandbox else tool.script
+    except McpshError as error:
+        raise Failed(failures.not_configured(tool.name, ())._replace(detail=str(error))) from None
+    ctx.on_shell(script)
+    visible = {name: value for name, value in values.items() if name not in script.withheld}
+    return (tool if script is tool.script else find_tool(script, tool.spec, completing)), visible
+
+
+def run_request(ctx: CallContext, tool: Tool, args: Arguments, fetched: Mapping[str, str]) -> RunRequest:
     """Return what the worker needs: the function, and its arguments, answers and environment as variables."""
     spec, caller = tool.spec, ctx.caller
     variables = args.variables | ctx.elicitation.variables()
@@ -154,7 +174,7 @@ def run_request(ctx: CallContext, tool: Tool, args: Arguments) -> RunRequest:
     if spec.wrapper:
         variables |= {"__mcpsh_wrapped": spec.function, "__mcpsh_wrapped_argument": args.as_json}
     scopes = " ".join(sorted(caller.grant.scopes)) if caller.grant else tool.owner_scopes
-    exports = {**tool.exports, "MCP_CALLER": caller.display_name, "MCP_CALLER_SCOPES": scopes}
+    exports = {**tool.exports, **fetched, "MCP_CALLER": caller.display_name, "MCP_CALLER_SCOPES": scopes}
     for key, value in ctx.trace_context.items():
         if key.upper() not in variables:
             exports[key.upper()] = value

@@ -110,6 +110,9 @@ class CallContext:
         """Wait until the call may run, and return what holds its place while it does."""
         return self.server.limiter.slot(self.caller.name, tool)
 
+    def on_shell(self, script: LoadedScript) -> None:
+        """Note the copy of the script in which the call is about to run, if that may not be the load itself."""
+
     def begin_spooling(self) -> SpooledOutput:
         """Return a place for output that is too long to show at once."""
         self.spooled.append(self.server.spool.begin(self.caller.name))

@@ -263,7 +263,7 @@ def seal(elicitation: Elicitation, key: bytes, request: Json) -> str:
         "answers": elicitation.answers,
         "open": {key: [question.helper, question.words] for key, question in elicitation.open.items()},
     }
-    sealed = _cipher(key).encrypt(json.dumps(state).encode(), _binding(request))
+    sealed = cipher(key).encrypt(json.dumps(state).encode(), _binding(request))
     return ".".join(base64.urlsafe_b64encode(part).decode() for part in (sealed.ciphertext, sealed.nonce))
 
 
@@ -273,7 +273,7 @@ def unseal(sealed: str, key: bytes, request: Json) -> tuple[Elicitation, StateId
 
     try:
         ciphertext, nonce = (base64.b64decode(part, b"-_", validate=True) for part in sealed.split("."))
-        state = json.loads(_cipher(key).decrypt(ciphertext, _binding(request), nonce))
+        state = json.loads(cipher(key).decrypt(ciphertext, _binding(request), nonce))
     except (ValueError, CryptoError):
         raise BadState("was not issued by this server for this request") from None
     # A job's questions have a lifetime of their own, and a client that began again would start a second job.
@@ -286,7 +286,8 @@ def unseal(sealed: str, key: bytes, request: Json) -> tuple[Elicitation, StateId
     return elicitation, StateId(nonce.hex(), state["expires"])
 
 
-def _cipher(key: bytes) -> Any:
+def cipher(key: bytes) -> Any:
+    """Return an authenticated cipher for a state key."""
     import hashlib
 
     from nacl.secret import Aead

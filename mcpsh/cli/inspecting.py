@@ -46,3 +46,6 @@ def show_sandbox(script: LoadedScript) -> None:
     """Show a script's sandbox on stderr, so that what the command prints can still be parsed."""
     if script.sandbox:
         terminal.remark(f"{script.path.name}: sandbox: {script.sandbox}")
+    for function, sandbox in script.sandboxes.items():
+        if sandbox is not script.sandbox:
+            terminal.remark(f"{script.path.name}: sandbox of {function}: {sandbox}")

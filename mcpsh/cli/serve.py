@@ -96,7 +96,7 @@ def _start_early(script: ScriptConfig, config: Config) -> StartedScript | None:
 
 @click.command("worker", cls=options.ByTopic)
 @options.scripts_argument
-@options.configured(also=["drain"])
+@options.configured(also=["drain", "state_key_file"])
 def worker_command(config: Config) -> None:
     """Run background jobs from a Postgres store.
 

@@ -132,7 +132,8 @@ def resolve(
         elif name in from_file.settings and not any(SECRETS.get(secret) == name for secret in variables):
             values[name] = from_file.settings[name]
     settings = Settings(**values)
-    secrets = _read_secrets(settings, variables) if is_serving else {}
+    # Whoever stores or runs a job needs the state key.
+    secrets = _read_secrets(settings, {name: each for name, each in variables.items() if is_serving or name != "token"})
     _check_auth(settings, "token" in secrets, spell)
     return Config(
         from_file.scripts,

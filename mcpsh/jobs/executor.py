@@ -13,10 +13,10 @@ from mcpsh.base import jsontext
 from mcpsh.base.errors import McpshError, ShuttingDown
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
-from mcpsh.calls.call import call_tool
+from mcpsh.calls.call import call_tool, refuse
 from mcpsh.calls.caller import Caller, Grant, Origin
 from mcpsh.calls.context import CallContext, Services
-from mcpsh.calls.elicitation import Answer, Question
+from mcpsh.calls.elicitation import Answer, Question, cipher
 from mcpsh.calls.failures import Failed, Failure, Success
 from mcpsh.calls.output import LiveOutput
 from mcpsh.calls.paging import Expired, character_start
@@ -158,26 +158,50 @@ class JobExecutor:
         del self._unsent[: len(news.output)]
 
 
-def request_of(ctx: CallContext) -> Json:
-    """Return what a job keeps of its call. The names are a stored format."""
+def request_of(ctx: CallContext, key: str) -> Json:
+    """Return what a job keeps of its call. The names are a stored format.
+
+    If an argument is secret, the real arguments and answers are in `sealed`, encrypted with `key`.
+    """
+    values: Json = {"arguments": ctx.arguments, "answers": [answer._asdict() for answer in ctx.elicitation.answers]}
+    if ctx.secret_arguments:
+        sealed = cipher(os.fsencode(key)).encrypt(jsontext.compact_ascii(values).encode(), ctx.caller.name.encode())
+        values = {"arguments": ctx.masked_arguments, "answers": [], "sealed": sealed.hex()}
     return {
-        "arguments": ctx.arguments,
-        "answers": [answer._asdict() for answer in ctx.elicitation.answers],
+        **values,
         "capabilities": ctx.capabilities,
         "is_model": ctx.is_model,
         "scopes": ctx.caller.grant and sorted(ctx.caller.grant.scopes),
+        "display_name": ctx.caller.display_name,
         "origin": ctx.server.redactor.mask_json(ctx.caller.origin._asdict()),
         "trace_context": ctx.trace_context,
     }
 
 
-async def call_as_job(server: Services, tool: Tool, executor: JobExecutor) -> JobResult | None:
+async def call_as_job(
+    server: Services, tool: Tool, executor: JobExecutor, key: str, on_shell: Callable[[LoadedScript], None]
+) -> JobResult | None:
     """Call the tool of a job that has been claimed, and return the job's result."""
     job, store = executor.job, executor.store
     if not (request := await executor.retrying(store.document, job.id, "request")):
         return None  # it has been given up meanwhile
+    if "sealed" in request:
+        from nacl.exceptions import CryptoError
+
+        try:
+            opened = cipher(os.fsencode(key)).decrypt(bytes.fromhex(request["sealed"]), job.caller.encode())
+        except CryptoError:
+            message = f"{job.tool} did not run, because its secret argument was stored under another MCPSH_STATE_KEY."
+            failure = await refuse(
+                JobContext(server, executor, tool, request, on_shell),
+                "tool",
+                job.tool,
+                Failure("not_configured", (message,)),
+            )
+            return JobResult(failure, None, "")
+        request |= jsontext.parse(opened.decode())
     while True:
-        ctx = JobContext(server, executor, tool, request)
+        ctx = JobContext(server, executor, tool, request, on_shell)
         verdict = await call_tool(ctx, tool.spec, request["arguments"])
         if not ctx.was_lost:
             break
@@ -195,15 +219,30 @@ class JobContext(CallContext):
 
     is_job = True
 
-    def __init__(self, server: Services, executor: JobExecutor, tool: Tool, request: Json) -> None:
+    def __init__(
+        self,
+        server: Services,
+        executor: JobExecutor,
+        tool: Tool,
+        request: Json,
+        on_shell: Callable[[LoadedScript], None],
+    ) -> None:
         job = executor.job
-        grant = None if job.caller == OWNER else Grant(job.caller, frozenset(request["scopes"]))
+        grant = (
+            None
+            if job.caller == OWNER
+            else Grant(job.caller, frozenset(request["scopes"]), display_name=request.get("display_name", ""))
+        )
         caller = Caller(grant, Origin(**request["origin"]))
         super().__init__(server, caller, request["capabilities"], request["is_model"], request["trace_context"])
         self.id = job.id
         self.elicitation.answers = [Answer(**answer) for answer in request["answers"]]
         self._executor = executor
         self._script = tool.script
+        self._on_shell = on_shell
+
+    def on_shell(self, script: LoadedScript) -> None:
+        self._on_shell(script)
 
     async def script_for(self, spec: ToolSpec) -> LoadedScript:
         """Return the load that accepted the job. If its shell has died, only a new load of the same version will do."""

@@ -13,7 +13,7 @@ from mcpsh.jobs.executor import JobExecutor, Work, call_as_job
 from mcpsh.jobs.local import LocalBackend
 from mcpsh.jobs.record import Job, JobResult
 from mcpsh.jobs.watcher import Watcher
-from mcpsh.loading.script import Tool
+from mcpsh.loading.script import LoadedScript, Tool
 
 if TYPE_CHECKING:
     from mcpsh.jobs.postgres import PostgresBackend
@@ -24,12 +24,14 @@ T = TypeVar("T")
 class JobRunner:
     """Gives each job an executor and a task. A server does not exit while it has any."""
 
-    def __init__(self, server: Services, backend: "LocalBackend | PostgresBackend", watcher: Watcher) -> None:
+    def __init__(self, server: Services, backend: "LocalBackend | PostgresBackend", watcher: Watcher, key: str) -> None:
+        """`key` opens the secret arguments of jobs."""
         self.executors: dict[str, JobExecutor] = {}  # by the job's id
         self.tasks: set[asyncio.Task[Any]] = set()
         self._server = server
         self._backend = backend
         self._watcher = watcher
+        self._key = key
         self._is_interrupted = False
 
     def run(self, job: Job, tool: Tool, waits: bool = True) -> asyncio.Task[None]:
@@ -38,9 +40,12 @@ class JobRunner:
         async def work(executor: JobExecutor) -> JobResult | None:
             if not await executor.claim(waits):
                 return None
+            hold_lock(tool.script)
+            return await call_as_job(self._server, tool, executor, self._key, hold_lock)
+
+        def hold_lock(script: LoadedScript) -> None:
             if isinstance(self._backend, LocalBackend) and self._backend.lock is not None:
-                tool.script.shell.hold_until_gone(self._backend.lock)  # if we die, the slot waits for the tool's end
-            return await call_as_job(self._server, tool, executor)
+                script.shell.hold_until_gone(self._backend.lock)  # if we die, the slot waits for the tool's end
 
         lease = ExitStack()
         lease.enter_context(tool.script)

@@ -19,7 +19,7 @@ from mcpsh.base.waiting import uninterrupted
 from mcpsh.calls.caller import Caller
 from mcpsh.calls.context import CallContext, Services
 from mcpsh.calls.elicitation import StateId
-from mcpsh.calls.failures import Failed, Failure, not_started
+from mcpsh.calls.failures import Failed, Failure, not_configured, not_started
 from mcpsh.calls.paging import Expired, Readable
 from mcpsh.config.resolving import Config
 from mcpsh.jobs import record
@@ -58,7 +58,8 @@ class JobService:
         self.backend = _postgres(where) if isinstance(where, str) else LocalBackend(folder)
         self.store = self.backend.store
         self.watcher = Watcher(self.store, self.backend.settled, server.log)
-        self.runner = JobRunner(server, self.backend, self.watcher)
+        self._key = config.secrets.get("state_key") or os.urandom(32).hex()  # for secret arguments
+        self.runner = JobRunner(server, self.backend, self.watcher, self._key)
         self._needs_process = isinstance(self.backend, LocalBackend) and not is_detached
         self._process: JobProcess | None = None
         self._starting_process = asyncio.Lock()
@@ -91,11 +92,16 @@ class JobService:
 
     async def submit(self, ctx: CallContext, tool: Tool) -> Job:
         """Return the job for a call that has passed every check, once it is safely stored."""
-        self._refuse_secrets([ctx.arguments, [answer.value for answer in ctx.elicitation.answers]])
+        if not ctx.secret_arguments:
+            self._refuse_secrets([ctx.arguments, [answer.value for answer in ctx.elicitation.answers]])
+        elif not (isinstance(self.backend, LocalBackend) or "state_key" in self._config.secrets):
+            raise Failed(not_configured(tool.name, ["MCPSH_STATE_KEY, with which workers decrypt a secret argument"]))
         job = self._new_job(tool, ctx.caller.name)._replace(version=version_of(tool), ttl=self._settings.job_ttl)
         with _explained(f"{tool.name} did not run"):
             try:
-                return await self.enqueue(job, tool, partial(self._add, job, request_of(ctx), self._settings.max_jobs))
+                return await self.enqueue(
+                    job, tool, partial(self._add, job, request_of(ctx, self._key), self._settings.max_jobs)
+                )
             except StoreFull as error:
                 raise Failed(not_started(tool.name, "server_busy", str(error), 10)) from None
             except CommitUnconfirmed as error:
@@ -269,7 +275,8 @@ class JobService:
         async with self._starting_process:
             if not (self._process and job and self._process.can_run(job.version)):
                 scripts = [mount.script for mount in self._server.mounts]
-                old, self._process = self._process, await start_job_process(self._config, scripts)
+                config = self._config._replace(secrets={**self._config.secrets, "state_key": self._key})
+                old, self._process = self._process, await start_job_process(config, scripts)
                 if old:
                     old.writer.close()
             return self._process

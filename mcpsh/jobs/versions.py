@@ -17,6 +17,7 @@ def version_of(tool: Tool) -> str:
     config, served = script.config, script.served
     environment = config.environment_of(served) if served.env else {}
     values = {name: environment[name] for name in served.env} | tool.settings
+    values |= {env.name: script.withheld.get(env.name, "") for env in tool.routed}  # a shell has only placeholders
     schemas = spec.input.written, spec.output and spec.output.written
     folder = None if _spans_machines(script) else str(script.cwd)
     parts = [_keyed_digest(script.fingerprint, json.dumps(values, sort_keys=True)), spec.name, schemas, folder]

@@ -2,7 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,13 +15,13 @@ from mcpsh.base.redactor import Redactor
 from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.loading.script import LoadedScript
-from mcpsh.loading.starting import NO_TOOLS, NO_TOOLS_FIX, StartedScript, start_script
+from mcpsh.loading.starting import NO_TOOLS, NO_TOOLS_FIX, StartedScript, start_script, unattended
 from mcpsh.script import guards, legacy, reader
 from mcpsh.script.scanner import SourceFile, defined_on
-from mcpsh.script.specs import Env, ScriptSpec
+from mcpsh.script.specs import PLACEHOLDER, Env, ScriptSpec
 from mcpsh.shell import RUNTIME
 from mcpsh.shell.errors import BASH_ERROR_PLACE
-from mcpsh.shell.launch import check_syntax
+from mcpsh.shell.launch import Spawned, check_syntax
 from mcpsh.shell.manifest import Manifest
 from mcpsh.shell.process import BashProcess
 
@@ -40,64 +43,94 @@ class Loader:
 
     def __init__(self, script: ScriptConfig, config: Config, redactor: Redactor) -> None:
         self.path = script.path.absolute()
-        self.sandbox: Sandbox | None = None  # that of the load in service, which the next one may not widen
+        self.in_service: LoadedScript | None = None  # the next load may not widen its sandboxes
         self._script = script._replace(path=self.path)
         self._config = config
-        self._redactor = redactor
+        self.redactor = redactor
 
     async def load(
         self, content: bytes | None = None, started: StartedScript | None = None, despite_wrong_tags: bool = False
     ) -> LoadedScript:
         """Load the script, or `content` in its place, or finish the load that is `started`. Raises McpshError."""
-        try:
+        with self._masking_errors():
             try:
-                loaded = await self._source(started, content, as_legacy=None)
+                loaded = await self._source(started or partial(self._start, content, None), is_a_guess=True)
             except _WrongGuess as wrong:  # its main guards went the wrong way, so it has to be sourced again
-                loaded = await self._source(None, *wrong.args)
+                loaded = await self._source(partial(self._start, *wrong.args))
             if loaded.spec.errors and not despite_wrong_tags:
                 await loaded.shell.close()
                 raise ScriptError(*loaded.spec.errors)
-        except ScriptError as error:
-            mask = Redactor(self._redactor, for_stderr=True).mask
-            masked = (Diagnostic(where, mask(cause), mask(fix)) for where, cause, fix in error.diagnostics)
-            raise ScriptError(*masked) from None
         return loaded
 
+    async def load_copy(self, script: LoadedScript, sandbox: "Sandbox") -> LoadedScript:
+        """Load the code of `script` into another shell, under `sandbox`. Raises McpshError."""
+        source, *others = script.sources.values()
+
+        def start() -> StartedScript:
+            with text.reading_with(script.sandbox.read if script.sandbox else None):
+                _check_unchanged(others, [SourceFile(each.path) if each.path.is_file() else each for each in others])
+            environment = unattended(sandbox.environment, source, self._script) | {"__mcpsh_is_extra": "yes"}
+            launch = script.shell.launch._replace(environment=environment, confinement=sandbox)
+            return StartedScript(source, Spawned(launch), sandbox, script.declared, script.withheld)
+
+        with self._masking_errors():
+            return await self._source(start, copy_of=script)
+
+    @contextmanager
+    def _masking_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ScriptError as error:
+            mask = Redactor(self.redactor, for_stderr=True).mask
+            masked = (Diagnostic(where, mask(cause), mask(fix)) for where, cause, fix in error.diagnostics)
+            raise ScriptError(*masked) from None
+
     async def _source(
-        self, started: StartedScript | None, content: bytes | None, as_legacy: bool | None
+        self,
+        begin: StartedScript | Callable[[], StartedScript],
+        is_a_guess: bool = False,
+        copy_of: LoadedScript | None = None,
     ) -> LoadedScript:
+        started = None
         shell = None
 
-        async def start() -> StartedScript:
+        async def start() -> None:
             nonlocal started, shell
-            started = started or await in_thread(self._start, content, as_legacy)
+            started = begin if isinstance(begin, StartedScript) else await in_thread(begin)
+            self.redactor.add(*started.withheld.values())
             self._add_secrets(reader.settings_anywhere(started.source), started.spawned.launch.environment)
-            shell = BashProcess(started.spawned, self._redactor)
-            return started
+            shell = BashProcess(started.spawned, self.redactor)
 
         try:
-            source, _, sandbox = await uninterrupted(start())  # or nobody would know of what the thread has started
-            assert shell
+            await uninterrupted(start())  # or nobody would know of what the thread has started
+            assert shell and started
+            source, sandbox = started.source, started.sandbox
             with text.reading_with(sandbox.read if sandbox else None):
                 try:
                     manifest = await shell.wait_until_loaded()
                 finally:
                     for said in shell.backlog:
                         if not isinstance(said, str) and said.helper == "mcp_secret":
-                            self._redactor.add(*(value.decode(errors="replace") for value in said.arguments))
+                            self.redactor.add(*(value.decode(errors="replace") for value in said.arguments))
                     if shell.backlog:  # if the load failed, this is the likelier cause
                         await in_thread(_check_sourced_files_parse, shell)
-                sources, is_legacy = await in_thread(_read_sources, source, shell, manifest, as_legacy is None)
+                sources, is_legacy = await in_thread(_read_sources, source, shell, manifest, is_a_guess)
+                if copy_of:
+                    _check_unchanged(list(copy_of.sources.values()), list(sources.values()))
                 loop = None
                 if is_legacy:
                     spec, loop = await self._legacy_spec(shell, sources, manifest)
                 else:
                     spec = await in_thread(self._tagged_spec, shell, sources, manifest)
                 spec = spec._replace(errors=(*spec.errors, *_replaced_variables(spec, shell, sources, manifest)))
-                if sandbox:
-                    sandbox.check_settings(spec)
+                sandboxes: Mapping[str, Sandbox] = {}
+                if not copy_of and (sandbox or source.blocks_with("sandbox") or any(env.routes for env in spec.env)):
+                    with text.reading_with(None):
+                        sandboxes = await in_thread(self._sandboxes, spec, started, manifest)
+                if not copy_of and self.in_service and self.in_service.sandboxes:
+                    await in_thread(self._check_not_widened, sandboxes, spec)
                 spec = reader.with_required_settings(spec, self._config.unset_for(self._script), self._config.file)
-                loaded = LoadedScript(spec, shell, manifest, sources, sandbox, self._config, self._script, self, loop)
+                loaded = LoadedScript(spec, shell, manifest, sources, started, sandboxes, self, loop)
                 if manifest.exit_trap and any(tool.background for tool in spec.tools.values()):
                     from mcpsh.loading.exit_trap import share_exit_trap
 
@@ -110,10 +143,25 @@ class Loader:
                 raise ScriptError(*map(started.sandbox.explain_load, error.diagnostics)) from None
             raise
 
+    def _sandboxes(self, spec: ScriptSpec, started: StartedScript, manifest: Manifest) -> "Mapping[str, Sandbox]":
+        from mcpsh.sandbox.functions import sandboxes_of
+
+        return sandboxes_of(spec, manifest, started.declared, started.sandbox)
+
+    def _check_not_widened(self, new: Mapping[str, "Sandbox"], spec: ScriptSpec) -> None:
+        """Raise SandboxWidened if a function has more rights than before. A new one may have those of the header."""
+        if old := self.in_service:
+            pairs = {(old.sandboxes.get(each.function, old.sandbox), new.get(each.function)) for each in spec.entries}
+            for before, after in pairs:
+                if before:
+                    before.check_successor(after, spec.files[0])
+
     def _start(self, content: bytes | None, as_legacy: bool | None) -> StartedScript:
         content = text.read_bytes(self.path, "the script") if content is None else content
         try:
-            return start_script(self._script, self._config, content, as_legacy, self.sandbox)
+            return start_script(
+                self._script, self._config, content, as_legacy, self.in_service.sandbox if self.in_service else None
+            )
         except ScriptError:  # its message may quote a secret
             source = SourceFile(self.path, text.decode(content))
             self._add_secrets(reader.settings_anywhere(source), self._config.environment_of(self._script))
@@ -150,7 +198,7 @@ class Loader:
         if cores.needs_own_loop(sources, manifest):
             from mcpsh.loading import main_loop
 
-            loop, result = await main_loop.list_tools(shell, sources, manifest, self._redactor)
+            loop, result = await main_loop.list_tools(shell, sources, manifest, self.redactor)
             answered = (result,)
 
         def read() -> ScriptSpec:
@@ -161,8 +209,8 @@ class Loader:
 
     def _add_secrets(self, declared: Iterable[Env], values: Mapping[str, str]) -> None:
         for env in declared:
-            if env.secret:
-                self._redactor.add(values.get(env.name) or env.default or "")
+            if env.secret and values.get(env.name) != PLACEHOLDER:
+                self.redactor.add(values.get(env.name) or env.default or "")
 
 
 async def load_together(loads: Iterable[Awaitable[LoadedScript]]) -> list[LoadedScript]:
@@ -204,6 +252,14 @@ def check_edits(old: LoadedScript) -> None:
             functions |= {name: where for name, where in _definitions(sources).items() if name not in unreached}
             if errors := reader.read_spec(sources, functions, ()).errors:
                 raise ScriptError(*errors)
+
+
+def _check_unchanged(loaded: Sequence[SourceFile], now: Sequence[SourceFile]) -> None:
+    """Raise ScriptError unless the same code is sourced. A file that the script generates may have another name."""
+    for old, new in zip_longest(loaded, now):
+        if not (old and new and old.lines == new.lines):
+            cause = "this file is not what the server loaded, and a new shell would serve other code"
+            raise ScriptError(Diagnostic(Location((old or new).path), cause, "Restart the server, or use --watch."))
 
 
 def _mentions(script: SourceFile, file: Path) -> bool:

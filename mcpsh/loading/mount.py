@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from mcpsh.base.errors import McpshError, SandboxWidened, ShuttingDown
 from mcpsh.base.log import Log
@@ -14,6 +15,9 @@ from mcpsh.loading.script import LoadedScript
 from mcpsh.script.registry import NameClash
 from mcpsh.script.specs import ScriptSpec
 from mcpsh.shell.request import HelperMessage
+
+if TYPE_CHECKING:
+    from mcpsh.loading.shells import ExtraShells
 
 
 class Mount:
@@ -39,6 +43,7 @@ class Mount:
         self._open: dict[LoadedScript, asyncio.Task[None] | None] = {}  # each with the task that is closing it
         self._has_overlapped = False  # whether a copy that holds resources was loaded beside another
         self._may_fit_now = False
+        self._extras: dict[LoadedScript, ExtraShells] = {}
         self.script = self._adopt(first)
 
     @property
@@ -67,6 +72,17 @@ class Mount:
             raise ShuttingDown
         return self.script
 
+    def has_loaded(self, script: LoadedScript) -> bool:
+        return script.identity is self._loader
+
+    def extras_of(self, script: LoadedScript) -> "ExtraShells":
+        """Return the other shells of a load on which the caller holds a lease."""
+        if script not in self._extras:
+            from mcpsh.loading.shells import ExtraShells
+
+            self._extras[script] = ExtraShells(script, self._loader, self._on_output)
+        return self._extras[script]
+
     async def reload(self) -> None:
         """Load the script again. If that raises McpshError, the last good version goes on serving."""
         async with self._loading:
@@ -93,6 +109,8 @@ class Mount:
         self._is_stopping = True
         for script in self._open:
             script.shell.interrupt(spared)
+        for extras in self._extras.values():
+            extras.interrupt(spared)
 
     async def close(self) -> None:
         self._is_stopping = True
@@ -120,7 +138,7 @@ class Mount:
 
     def _adopt(self, script: LoadedScript) -> LoadedScript:
         self._open[script] = None
-        self._loader.sandbox = script.sandbox
+        self._loader.in_service = script
         script.shell.exited.add_done_callback(partial(self._on_death, script))
         script.shell.prepare_worker()
         script.shell.listen(partial(self._on_output, script))
@@ -144,9 +162,14 @@ class Mount:
 
     def _close(self, script: LoadedScript) -> asyncio.Task[None]:
         if not (task := self._open[script]):
-            task = self._open[script] = asyncio.create_task(script.shell.close())
+            task = self._open[script] = asyncio.create_task(self._close_shells(script))
             task.add_done_callback(lambda _: self._open.pop(script))
         return task
+
+    async def _close_shells(self, script: LoadedScript) -> None:
+        if extras := self._extras.pop(script, None):
+            await extras.close()  # first, as only the script's own shell runs its EXIT trap
+        await script.shell.close()
 
     def _on_death(self, script: LoadedScript, exited: asyncio.Future[int]) -> None:
         if script in self._open and not self._open[script]:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -10,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
 
 from mcpsh.base.errors import Location
-from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.config.settings import JOB_SECONDS, STDERR_MODES, StatedLimits
+from mcpsh.loading.starting import StartedScript
 from mcpsh.schema import params
 from mcpsh.schema.validation import Schema
 from mcpsh.script.scanner import SourceFile
@@ -56,9 +57,8 @@ class LoadedScript:
         shell: BashProcess,
         manifest: Manifest,
         sources: Mapping[Path, SourceFile],
-        sandbox: "Sandbox | None",
-        config: Config,
-        served: ScriptConfig,
+        started: StartedScript,
+        sandboxes: Mapping[str, "Sandbox"],
         identity: object,
         main_loop: "MainLoop | None",
     ) -> None:
@@ -66,11 +66,15 @@ class LoadedScript:
         self.shell = shell
         self.manifest = manifest
         self.sources = sources  # the entry script comes first
-        self.sandbox = sandbox
+        sandbox = self.sandbox = started.sandbox  # that of its own shell
+        self.sandboxes = sandboxes  # by function
+        self.declared = started.declared
+        self.withheld = started.withheld
+        self.loaded_at = time.time()
         # A job runs only under the terms that it was accepted under.
         self.sandbox_terms = [sandbox.terms] if sandbox else []
-        self.config = config
-        self.served = served
+        self.config = started.declared.config
+        self.served = started.declared.script
         self.identity = identity  # the same for every load of one script of a server
         self.main_loop = main_loop  # that of a legacy server, if calls go through it
         self.path = shell.launch.script
@@ -133,7 +137,7 @@ class LoadedScript:
     @cached_property
     def assigned_secrets(self) -> list[str]:
         """The secret settings to which a call may give another value. Watching them slows each command a little."""
-        names = sorted({env.name for env in self.spec.env if env.secret})
+        names = sorted({env.name for env in self.spec.env if env.secret and not env.routes})
         if self.manifest.is_bash_3 and self.mentions("PIPESTATUS"):  # which the trap would overwrite
             return []
         if names and self.mentions(_SETS_ANY_VARIABLE):
@@ -210,6 +214,12 @@ class Tool:
         tagged = spec.function if spec.limits.concurrency else spec.file_limits.concurrency and spec.where.file
         self.limited_by = script.identity, tagged
         self.settings = script.settings_of(spec)
+        declared = {env.name: env for env in script.spec.env_of(spec)}.values()
+        self.routed = [env for env in declared if env.routes]
+        self.fetched = [
+            env for env in declared if env.command and not script.withheld.get(env.name, self.settings[env.name])
+        ]
+        self.sandbox = script.sandboxes.get(spec.function)
         # A setting that the shell already holds is only exported, since the script may have made it read-only. Those
         # of the header are in the environment from the start.
         held = {env.name for env in spec.env if script.manifest.variables.get(env.name) == self.settings[env.name]}
@@ -243,7 +253,9 @@ class Tool:
             asks=(),
             mime_type=None,
         )
-        return Tool(spec, self.script)
+        completer = Tool(spec, self.script)
+        completer.sandbox = self.sandbox
+        return completer
 
     def missing(self) -> list[Missing]:
         """Return the settings and programs that it still lacks."""

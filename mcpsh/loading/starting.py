@@ -5,7 +5,7 @@ Everything here blocks and nothing imports asyncio, so `serve` can do it before 
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from mcpsh.base import text
@@ -14,6 +14,7 @@ from mcpsh.config import kinds
 from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.script import guards, legacy, reader
 from mcpsh.script.scanner import SourceFile
+from mcpsh.script.specs import PLACEHOLDER
 from mcpsh.shell.launch import Launch, Spawned, find_bash
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class StartedScript(NamedTuple):
     source: SourceFile
     spawned: Spawned
     sandbox: "Sandbox | None"
+    declared: guards.Declaration
+    withheld: dict[str, str]  # the values of the `to=` secrets, for which shells have a placeholder
 
 
 def start_script(
@@ -59,19 +62,23 @@ def start_script(
         raise ScriptError(Diagnostic(Location(source.path), f"{NO_TOOLS}, so it was not run", _NOT_RUN_FIX))
     inherited |= _expanded_roots(source, config, inherited)
     as_legacy = legacy.looks_legacy(source) if as_legacy is None else as_legacy
+    routed = reader.routed_settings(source)
+    withheld = {env.name: inherited.get(env.name, "") for env in routed}
+    inherited |= {env.name: PLACEHOLDER for env in routed if withheld[env.name] or env.command}
     environment = _environment(source, inherited, as_legacy)
     bash = find_bash(config.settings.bash, environment.get("PATH"))
-    sandbox, sandbox_tags = None, guards.sandbox_tags(source)
-    if sandbox_tags or script.sandbox is not None or config.settings.sandbox is not None:
+    sandbox, declared = None, guards.Declaration(guards.sandbox_tags(source), source, script, config, environment, bash)
+    if declared.tags or declared.operator_policies:
         from mcpsh.sandbox.confinement import Sandbox
 
-        sandbox = Sandbox(sandbox_tags, source, script, config, environment, bash)
+        sandbox = Sandbox(declared)
+        sandbox.injections = sandbox.injections_for(reader.read_header(source).env if routed else (), withheld)
         environment = sandbox.environment
     if previous:
         previous.check_successor(sandbox, source.path)
-    environment = _unattended(environment, source, script)
+    environment = unattended(environment, source, script)
     launch = Launch(source.path, content, bash, config.cwd, environment, legacy.MAIN_LOOP, as_legacy, sandbox)
-    return StartedScript(source, Spawned(launch), sandbox)
+    return StartedScript(source, Spawned(launch), sandbox, declared, withheld)
 
 
 def seems_to_have_jobs(script: ScriptConfig, config: Config) -> bool:
@@ -127,7 +134,7 @@ def _environment(source: SourceFile, inherited: dict[str, str], is_legacy: bool)
     return environment
 
 
-def _unattended(environment: dict[str, str], source: SourceFile, script: ScriptConfig) -> dict[str, str]:
+def unattended(environment: Mapping[str, str], source: SourceFile, script: ScriptConfig) -> dict[str, str]:
     """Return an environment in which no editor or pager starts, and Python holds back no output.
 
     What the script declares, or the .toml file gives it, stays. So does whatever its code assigns later.

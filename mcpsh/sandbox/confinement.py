@@ -1,5 +1,6 @@
 """Sets up one script's sandbox, from its declared policy to the command that starts its shell, and explains denials."""
 
+import copy
 import marshal
 import os
 import re
@@ -7,26 +8,24 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, reduce
+from functools import reduce
 from pathlib import Path
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, ParseError, SandboxWidened, ScriptError
-from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.sandbox import kernel, launcher, paths, policy
 from mcpsh.sandbox.paths import Resolver, open_plainly
 from mcpsh.sandbox.policy import Policy, covers, outermost, real, word
+from mcpsh.sandbox.proxy import Proxy
 from mcpsh.schema import params
 from mcpsh.script import reader
+from mcpsh.script.guards import Declaration
 from mcpsh.script.scanner import SourceFile
-from mcpsh.script.specs import ScriptSpec
+from mcpsh.script.specs import Env, Injection, ScriptSpec
 from mcpsh.script.tags import Tag
 from mcpsh.shell import RUNTIME_FILES
-
-_load_nono = cache(launcher.load_nono)
 
 # What programs print when the sandbox denies them something
 _FILE_DENIED = re.compile(r"permission denied|unable to open database", re.IGNORECASE)
@@ -43,49 +42,67 @@ _MAX_LINES, _MAX_LINE_LENGTH = 40, 1000
 
 
 class Sandbox:
-    """The sandbox of one shell. The constructor raises ScriptError if the policy cannot be enforced."""
+    """The sandbox of a script, or of one of its functions. The constructor raises ScriptError if it cannot be enforced.
 
-    def __init__(
-        self,
-        tags: Sequence[Tag],
-        source: SourceFile,
-        script: ScriptConfig,
-        config: Config,
-        inherited: Mapping[str, str],
-        bash: str,
-    ) -> None:
+    A function's `own_tags` add to the header's, whose grants to write count only for reading if it `is_read_only`.
+    """
+
+    def __init__(self, declared: Declaration, own_tags: Sequence[Tag] = (), is_read_only: bool = False) -> None:
+        tags, source, script, config, inherited, bash = declared
         settings = list(reader.settings_anywhere(source))
         variables = {**inherited, **{env.name: inherited.get(env.name) or env.default or "" for env in settings}}
         self.environment = paths.kept_environment(inherited, [*script.env, *(env.name for env in settings)])
+        self.injections: tuple[Injection, ...] = ()
         self._withheld = {name for name, value in inherited.items() if value} - self.environment.keys()
+        # What these keys allow lies outside the policy, so a reload may not change them.
+        self._commands = {(env.name, env.command) for env in settings if env.command}
+        self._routes = {env.name: env.routes for env in settings}
         self._cwd = config.cwd
-        self._declaration = tags, source, script, config, dict(inherited), bash
-        self._proxy: _Proxy | None = None
+        self._declared, self._of_function = declared, (own_tags, is_read_only)
+        self._proxy: Proxy | None = None
         self._folder: list[Path] = []  # the shell's private folder, once it has one
-        from_operator = [words for words in (config.settings.sandbox, script.sandbox) if words is not None]
         # What the sandbox was declared as. A stored job runs only under the same terms.
-        self.terms = repr(([tag.line for tag in tags], from_operator, config.settings.read_only))
-        declared = _declared_policies(tags, script, config, variables)
-        with _errors_at(tags[0].where if tags else Location(source.path)):
-            resolve = Resolver()
-            allowed = reduce(Policy.within, (each.resolved(resolve) for each in declared))
+        self.terms = repr(([tag.line for tag in tags], declared.operator_policies, config.settings.read_only))
+        self._where = next((tag.where for tag in (*own_tags, *tags)), Location(source.path))
+        policies = _declared_policies(declared, own_tags, is_read_only, variables)
+        with _errors_at(self._where):
+            resolve = self._resolve = Resolver()
+            allowed = reduce(Policy.within, (each.resolved(resolve) for each in policies))
             kernel.check_kernel(allowed)
             self._nono = kernel.find_nono()
             files = list(paths.protected_files(config, [Path(bash), self._nono.parents[1]]))
-            own = [_own_folder(source.path, files), *_roots(source, variables, config.cwd)]
             programs = paths.ProgramFinder(variables, config.cwd, allowed.write, resolve)
             names = [bash, *(program.name for program in reader.programs_anywhere(source))]
-            needed = [path for name in names for path in programs.needs(name)]
-            usual = [*paths.system_paths(), *map(Path, RUNTIME_FILES), *needed]
+            needed = [*map(Path, RUNTIME_FILES), *(path for name in names for path in programs.needs(name))]
+            granted = [*allowed.read, *allowed.write, *_existing(_roots(source, variables, config.cwd), resolve)]
             write = () if config.settings.read_only else allowed.write
-            self.policy = allowed._replace(
-                read=outermost([*allowed.read, *allowed.write, *_existing(own, resolve)]), write=write
+            self._own = resolve(_own_folder(source.path, files))
+            self._server_files = [real(file) for file in (config.file, config.settings.env_file) if file]
+            self.policy = allowed._replace(read=outermost([*granted, self._own]), write=write)
+            self._whole = outermost([*granted, *_existing([source.path, *needed], resolve)])  # with nothing hidden
+            self._readable = outermost([*self._whole, self._own, *_existing(paths.system_paths(), resolve)])
+            self.check_links(allowed.write)
+            paths.check_grants(self._whole, write, files)
+            paths.check_grants(self._readable, (), [file for file in files if not self._is_hidden(real(file.path))])
+
+    def check_links(self, writable: Iterable[Path]) -> None:
+        """Raise ScriptError if a call that may write these folders could redirect this sandbox's next grants."""
+        if link := self._resolve.link_under(writable):
+            cause = f"a grant of the sandbox goes through the link {link}, which the script can change"
+            raise ScriptError(
+                Diagnostic(self._where, cause, "Check who made that link. Grant its target by its own path.")
             )
-            self._readable = outermost([*self.policy.read, *_existing(usual, resolve)])
-            if link := resolve.link_under(allowed.write):  # the script could redirect its next sandbox
-                cause = f"a grant of the sandbox goes through the link {link}, which the script can change"
-                raise ParseError(cause, "Check who made that link. Grant its target by its own path.")
-            paths.check_grants(self._readable, write, files)
+
+    def injections_for(self, settings: Iterable[Env], values: Mapping[str, str]) -> tuple[Injection, ...]:
+        """Return what a proxy is to add to requests, for those `to=` settings whose hosts this sandbox grants."""
+        routes = ((route, values[env.name]) for env in settings if values.get(env.name) for route in env.routes)
+        return tuple(each for each in routes if self.policy.allows_host(each[0].host))
+
+    def for_a_shell(self, injections: tuple[Injection, ...]) -> "Sandbox":
+        """Return a copy that can confine another shell. Its paths stay as they were resolved at the load."""
+        other = copy.copy(self)
+        other.injections, other._proxy, other._folder = injections, None, []
+        return other
 
     def __str__(self) -> str:
         return " ".join(self.policy.words())
@@ -100,7 +117,16 @@ class Sandbox:
             # A path is not new if the old declaration leads to it now, as when a link points to the next release.
             with suppress(ScriptError):
                 added = added.beyond(self._declared_again(path)._grants())
-        if words := [*added.words(), *(f"@env {name}" for name in sorted(self._withheld & new.environment.keys()))]:
+        hidden = [*self._server_files, self._own / ".any"]
+        uncovered = [
+            each
+            for each in new._whole
+            if self._is_hidden(each) or any(covers([each], path) and self._is_hidden(path) for path in hidden)
+        ]
+        added = added._replace(read=outermost([*added.read, *uncovered]))
+        settings = self._withheld & new.environment.keys() | {name for name, _ in new._commands - self._commands}
+        settings |= {name for name, routes in new._routes.items() if routes != self._routes.get(name, ())}
+        if words := [*added.words(), *(f"@env {name}" for name in sorted(settings))]:
             cause = f"{path}: the edit adds {text.shorten(' '.join(words), 500)}, and a reload never widens a sandbox"
             raise SandboxWidened(cause, fix)
 
@@ -110,9 +136,22 @@ class Sandbox:
 
     def _declared_again(self, path: Path) -> "Sandbox":
         """Return the sandbox that this one's script would get now, if its text were at `path`."""
-        tags, source, script, config, inherited, bash = self._declaration
-        moved = SourceFile(path, "\n".join(source.lines))
-        return Sandbox(tags, moved, script, config, inherited | {"MCP_SCRIPT_DIR": str(path.parent)}, bash)
+        moved = SourceFile(path, "\n".join(self._declared.source.lines))
+        environment = {**self._declared.environment, "MCP_SCRIPT_DIR": str(path.parent)}
+        return Sandbox(self._declared._replace(source=moved, environment=environment), *self._of_function)
+
+    def _is_hidden(self, path: Path) -> bool:
+        """Return whether a path is the server's config or env file, or hidden in the script's folder, with no grant."""
+        is_dotted = covers([self._own], path) and path != self._own and path.parts[len(self._own.parts)][0] == "."
+        return (is_dotted or path in self._server_files) and not covers(self._whole, path)
+
+    def _visible_parts(self, path: Path) -> Iterator[Path]:
+        """Yield a readable path, or the rest of it if part is hidden. The kernel can only grant, and never except."""
+        if covers(self._whole, path) or not any(covers([path], each) for each in (self._own, *self._server_files)):
+            yield from [] if self._is_hidden(path) else [path]
+        elif path.is_dir():
+            for child in (Path(entry) for entry in os.scandir(path) if not entry.is_symlink()):
+                yield from self._visible_parts(child)
 
     def wrap(
         self, command: list[str], environment: Mapping[str, str], folder: str
@@ -121,15 +160,18 @@ class Sandbox:
         allowed, own = self.policy, Resolver()(Path(folder))
         self._folder = [own]
         environment, ports = {**environment, "TMPDIR": folder}, list(allowed.ports)
-        if allowed.hosts and not allowed.any_network:
-            self._proxy = _Proxy(self._nono, allowed.hosts)
+        visible = outermost([*self._whole, *(part for path in self._readable for part in self._visible_parts(path))])
+        readable = visible if kernel.is_macos() else self._readable
+        if self.injections or (allowed.hosts and not allowed.any_network):
+            self._proxy = Proxy(self._nono, allowed, self.injections, folder)
             environment |= self._proxy.environment
             ports.append(self._proxy.port)
         launch = launcher.LauncherConfig(
             nono=str(self._nono),
             environment=environment,
             folder=str(own),
-            read=[str(path) for path in self._readable if not covers(allowed.write, path)],
+            read=[str(path) for path in readable if not covers(allowed.write, path)],
+            visible=None if visible == readable else list(map(str, visible)),
             write=[str(path) for path in (*allowed.write, *_existing(paths.DEVICES), own)],
             ports=None if allowed.any_network else ports,
             unix=allowed.unix,
@@ -138,9 +180,9 @@ class Sandbox:
         )
         if kernel.is_macos():
             cwd = Resolver()(self._cwd)
-            listed = None if cwd == own.parent else cwd  # listing that one would show other scripts' folders
+            listed = {cwd, self._own} - {own.parent}  # getcwd opens the first. That one has other scripts' folders
             proxy_port = self._proxy.port if self._proxy else None
-            launch.seatbelt += kernel.seatbelt_rules(allowed, proxy_port, [*allowed.write, own], listed)
+            launch.seatbelt += kernel.seatbelt_rules(allowed, proxy_port, [*allowed.write, own], sorted(listed))
             launch.environment["xcrun_db"] = f"{folder}/xcrun_db"  # the cache of Apple's git and python3
         else:
             launch.seccomp = kernel.seccomp_filter(allowed.unix, bool(launch.ports))
@@ -155,7 +197,7 @@ class Sandbox:
             self._proxy.close()
 
     def may_read(self, path: Path) -> bool:
-        return covers([*self._readable, *self._folder], path)
+        return covers([*self._readable, *self._folder], path) and not self._is_hidden(path)
 
     def read(self, path: Path) -> bytes:
         """Read a file that the script names, or raise OSError if the script could not read it itself."""
@@ -192,32 +234,6 @@ class Sandbox:
         return f"the sandbox would allow this with {' '.join(list(dict.fromkeys(keys))[:5])}" if keys else None
 
 
-class _Proxy:
-    """The proxy through which a script reaches its allowed hosts. It runs in the server, and starting it blocks."""
-
-    def __init__(self, nono_file: Path, hosts: Iterable[str]) -> None:
-        nono = _load_nono(str(nono_file))
-        try:
-            self._handle = nono.start_proxy(nono.ProxyConfig(allowed_hosts=sorted(hosts)))
-        except RuntimeError as error:
-            raise OSError(f"the sandbox's proxy did not start: {error}") from None
-        self.port: int = self._handle.port
-        # Leave out NO_PROXY, since even loopback can be reached only through the proxy.
-        self.environment: dict[str, str] = {
-            name: value for name, value in self._handle.env_vars().items() if "NO_PROXY" not in name.upper()
-        }
-        self._refused: deque[tuple[int, str]] = deque(maxlen=100)
-
-    def refused_since(self, seconds: float) -> list[str]:
-        for event in self._handle.drain_audit_events():
-            if event["denial_category"] == "host_denied":
-                self._refused.append((event["timestamp_unix_ms"], event["target"]))
-        return [host for at, host in self._refused if at >= int(seconds * 1000)]
-
-    def close(self) -> None:
-        self._handle.shutdown()
-
-
 @contextmanager
 def _errors_at(where: Location) -> Iterator[None]:
     try:
@@ -227,18 +243,21 @@ def _errors_at(where: Location) -> Iterator[None]:
 
 
 def _declared_policies(
-    tags: Sequence[Tag], script: ScriptConfig, config: Config, variables: Mapping[str, str]
+    declared: Declaration, own_tags: Sequence[Tag], is_read_only: bool, variables: Mapping[str, str]
 ) -> list[Policy]:
     """Return the script's policy and the operator's. The script's @env defaults do not apply to the operator's."""
-    from_tags, from_operator = [], []
-    for tag in tags:
-        with _errors_at(tag.where):
-            from_tags.append(policy.parse(tag.text, variables, config.cwd, config.is_checking))
+    script, config = declared.script, declared.config
+
+    def parse(words: str, where: Location, variables: Mapping[str, str], only_reads: bool) -> Policy:
+        with _errors_at(where):
+            parsed = policy.parse(words, variables, config.cwd, config.is_checking)
+        return parsed.read_only() if only_reads else parsed
+
+    from_tags = [parse(tag.text, tag.where, variables, is_read_only) for tag in declared.tags]
+    from_tags += [parse(tag.text, tag.where, variables, False) for tag in own_tags]
     given = {**config.environment_of(script), "MCP_SCRIPT_DIR": variables["MCP_SCRIPT_DIR"]}
-    for words in (config.settings.sandbox, script.sandbox):
-        if words is not None:
-            with _errors_at(Location(config.file or script.path)):
-                from_operator.append(policy.parse(words, given, config.cwd, config.is_checking))
+    where, only_reads = Location(config.file or script.path), is_read_only and not from_tags
+    from_operator = [parse(words, where, given, only_reads) for words in declared.operator_policies]
     return [reduce(Policy.union, from_tags), *from_operator] if from_tags else from_operator
 
 

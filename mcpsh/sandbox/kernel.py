@@ -162,7 +162,9 @@ def seccomp_filter(unix: bool, only_some_ports: bool) -> bytes:
     return b"".join(struct.pack("HBBI", *each) for each in [*program, (_RETURN, 0, 0, _ALLOW)])
 
 
-def seatbelt_rules(policy: Policy, proxy_port: int | None, writable: Iterable[Path], cwd: Path | None) -> Iterator[str]:
+def seatbelt_rules(
+    policy: Policy, proxy_port: int | None, writable: Iterable[Path], listed: Iterable[Path]
+) -> Iterator[str]:
     """Yield the rules that narrow nono's Seatbelt profile to a policy. They have never been run on a Mac.
 
     The last matching rule that has a filter wins, and a rule with no filter overrides none of those. nono puts its
@@ -170,8 +172,7 @@ def seatbelt_rules(policy: Policy, proxy_port: int | None, writable: Iterable[Pa
     does with no filter, and deny here. The launcher checks that this worked.
     """
     yield from _BASE_RULES
-    if cwd:  # getcwd opens it
-        yield f"(allow file-read-data {_literal(cwd)})"
+    yield from (f"(allow file-read-data {_literal(folder)})" for folder in listed)
     # Seatbelt grants a name, and that includes putting a link in its place, which the host would follow.
     yield from (f"(deny file-write-unlink file-write-create {_literal(path)})" for path in writable)
     services = [

@@ -9,6 +9,7 @@ import ctypes
 import marshal
 import os
 import signal
+import stat
 import struct
 import sys
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from types import ModuleType, SimpleNamespace
 FAILED = "the sandbox could not be applied, so the script was not run"
 _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, _INSTRUCTION_BYTES = 22, 2, 8
 _CAPABILITIES_V3, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _PATH_BENEATH = 444, 445, 446, 1  # Landlock's
+_READ_FILE, _REFER = 1 << 2, 1 << 13
 _CTL_KERN, _KERN_PROCARGS2 = 1, 49
 
 Probes = dict[str, Callable[[], object]]
@@ -35,6 +38,7 @@ class LauncherConfig(SimpleNamespace):
     folder: str  # the shell's private folder
     read: list[str]
     write: list[str]
+    visible: list[str] | None  # on Linux, the parts of `read` whose files may be read, if some are hidden
     ports: list[int] | None  # None for any network
     unix: bool
     signals: bool
@@ -87,10 +91,27 @@ def _confine(config: LauncherConfig) -> None:
         for port in config.ports:
             allowed.allow_tcp_connect_port(port)
     nono.apply_seccomp(allowed)  # this also sets no_new_privs, so no program gets a capability back
+    if config.visible is not None:
+        _read_only_files_under([*config.visible, *config.write])
     _drop_capabilities()
     code = ctypes.create_string_buffer(config.seccomp)
     program = struct.pack("HP", len(config.seccomp) // _INSTRUCTION_BYTES, ctypes.addressof(code))
     _check_status(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), program, None, None))
+
+
+def _read_only_files_under(paths: list[str]) -> None:
+    """Add a layer of Landlock about reading files alone. nono cannot grant a folder's names without its files."""
+    handled = struct.pack("Q", _READ_FILE | _REFER)  # a layer that is silent on REFER forbids renaming
+    ruleset = _libc.syscall(_CREATE_RULESET, handled, ctypes.c_size_t(len(handled)), 0)
+    _check_status(min(ruleset, 0))
+    for path in paths:
+        with suppress(FileNotFoundError):
+            opened = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            rule = struct.pack("=Qi", _READ_FILE | _REFER * stat.S_ISDIR(os.fstat(opened).st_mode), opened)
+            _check_status(_libc.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, rule, 0))
+            os.close(opened)
+    _check_status(_libc.syscall(_RESTRICT_SELF, ruleset, 0))
+    os.close(ruleset)
 
 
 def _drop_capabilities() -> None:

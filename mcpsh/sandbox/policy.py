@@ -43,6 +43,9 @@ class Policy(NamedTuple):
             self.signals or other.signals,
         )
 
+    def read_only(self) -> "Policy":
+        return self._replace(read=self.read + self.write, write=())
+
     def resolved(self, resolve: Callable[[Path], Path]) -> "Policy":
         return self._replace(read=outermost(map(resolve, self.read)), write=outermost(map(resolve, self.write)))
 

@@ -5,13 +5,14 @@ not taken as one, is an error. Prose that mentions a guard goes in backticks.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
+from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.schema import params
 from mcpsh.script import legacy, tags
 from mcpsh.script.scanner import Block, SourceFile
@@ -21,8 +22,8 @@ from mcpsh.script.tags import Tag
 _WORD = r"(?<!\S)#+(?:[\s!*+\u2022-]|\d+[.)])*(?P<at>@\s*)?(?P<first>[\w-]+)|(?<![^\s,;.])@(?P<later>[\w-]+)"
 _SANDBOX_KEY = r":?\s+(?:(?:read|write|net)=|unix\s*$)"
 _SANDBOX_FIX = (
-    "Write @sandbox at the start of a line in the entry script's first comment, with a blank line after that. "
-    "If it is only prose, put it in backticks."
+    "Write @sandbox at the start of a line of the entry script: in its first comment, with a blank line after that, "
+    "or directly above a function. If it is only prose, put it in backticks."
 )
 _ABOVE_A_FUNCTION = "Move it into the comment block directly above the line that starts the function."
 
@@ -52,6 +53,21 @@ SCOPE = Guard(
     ),
 )
 SANDBOX = Guard("sandbox", _SANDBOX_KEY, *[("this @sandbox would not be applied", _SANDBOX_FIX)] * 2)
+
+
+class Declaration(NamedTuple):
+    """All that a script's sandboxes are made from. It is known before any of the script has run."""
+
+    tags: Sequence[Tag]  # the header's `@sandbox` tags
+    source: SourceFile
+    script: ScriptConfig
+    config: Config
+    environment: Mapping[str, str]  # that of a shell with no sandbox
+    bash: str
+
+    @property
+    def operator_policies(self) -> list[str]:
+        return [words for words in (self.config.settings.sandbox, self.script.sandbox) if words is not None]
 
 
 def find_lost(
@@ -101,9 +117,17 @@ def find_unread_tags(source: SourceFile, line: int, block: Block | None) -> Iter
 
 
 def sandbox_tags(script: SourceFile) -> list[Tag]:
-    """Return the `@sandbox` tags of an entry script, before it is sourced. Raises ScriptError for one that is lost."""
+    """Return the header's `@sandbox` tags, before the script is sourced. Raises ScriptError for any that is lost."""
     found = [tag for block in script.header_blocks for tag in block.tags if tag.name == "sandbox"]
-    refuse_sandbox_tags(script, {tag.where.line for tag in found})
+    above_functions = [
+        tag
+        for block in script.blocks_with("sandbox")
+        if script.is_above_a_function(block) and not block.has_any(tags.SERVER_TAGS)  # that was meant as the header
+        if script.lines[block.last].strip() or block.has_any(tags.FUNCTION_TAGS)
+        for tag in block.tags
+        if tag.name == "sandbox"
+    ]
+    refuse_sandbox_tags(script, {tag.where.line for tag in (*found, *above_functions)})
     # The load checks sourced files too, but it runs them, and cannot see one that holds only comments.
     for file in {*legacy.plainly_sourced(script), *(script.path.parent / name for name in script.sourced_names())}:
         with suppress(OSError):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from mcpsh.base.errors import Diagnostic, Location
+from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.schema import params
 from mcpsh.schema.validation import Schema
 from mcpsh.script import guards, tags
@@ -53,6 +53,18 @@ def with_required_settings(spec: ScriptSpec, names: Iterable[str], file: Path | 
 
 def settings_anywhere(source: SourceFile) -> Iterator[Env]:
     return (env for said in _each_alone(source, "env") for env in said.env)
+
+
+def routed_settings(source: SourceFile) -> list[Env]:
+    """Return the settings with `to=`. Raises ScriptError for a wrong one, whose value would reach the shell."""
+    found, errors = [], list[Diagnostic]()
+    for tag in (tag for block in source.blocks_with("env") for tag in block.tags):
+        if tag.name == "env" and "to=" in tag.text.lower():
+            tags.apply([tag], draft := Draft.of_header(source.path), errors)
+            found += [env for env in draft.tool.env if env.routes]
+    if errors:
+        raise ScriptError(*errors)
+    return found
 
 
 def programs_anywhere(source: SourceFile) -> Iterator[RequiredProgram]:

@@ -19,6 +19,7 @@ _STOPS = {"": "/?#", "+": "\n"}  # what each kind of variable cannot hold
 _CPU_SECONDS = 0.02
 ANY_OBJECT: Json = {"type": "object", "properties": {}}
 KINDS = ("tool", "prompt", "resource")
+PLACEHOLDER = "placeholder-that-the-proxy-replaces"  # what a shell has for a `to=` secret
 LISTS = ("tools", "prompts", "resources")
 
 
@@ -27,6 +28,21 @@ class RequiredProgram(NamedTuple):
 
     name: str
     where: Location
+
+
+class Route(NamedTuple):
+    """Where `to=` sends a secret, and how. With no header and no user, it is a bearer token."""
+
+    address: str  # HOST or HOST:PORT
+    header: str | None = None
+    user: str | None = None  # for Basic authentication
+
+    @property
+    def host(self) -> str:
+        return self.address.partition(":")[0]
+
+
+Injection = tuple[Route, str]  # with the secret's value
 
 
 class Env(NamedTuple):
@@ -38,6 +54,9 @@ class Env(NamedTuple):
     secret: bool
     description: str
     where: Location
+    command: str | None = None  # `from=`
+    ttl: float = 300.0
+    routes: tuple[Route, ...] = ()
 
     @property
     def may_be_secret(self) -> bool:

@@ -23,7 +23,7 @@ from mcpsh.schema import params
 from mcpsh.schema.fields import Fields
 from mcpsh.schema.params import Param, root_variable
 from mcpsh.schema.validation import Schema
-from mcpsh.script.specs import ANY_OBJECT, Env, RequiredProgram, ToolSpec, UriTemplate
+from mcpsh.script.specs import ANY_OBJECT, Env, RequiredProgram, Route, ToolSpec, UriTemplate
 from mcpsh.wire import content
 
 _NO_SCHEMA = Schema(ANY_OBJECT)
@@ -36,6 +36,7 @@ ANNOTATIONS = {
     "closed-world": {"openWorldHint": False},
 }
 _SECRET = r"(?i)[(\[]?secret(?:=(?:true|yes|1))?[)\]]?[:,.]?(?:\s+|$)"
+_ENV_KEYS = ("default", "from", "ttl", "to", "header", "user")
 _HOME = r"^\$(HOME\b|\{HOME\})"
 _VERSION = r"(?<!\S)(?:[<>=]|v?\d+(?:\.\w+)*\+?(?!\S))"
 
@@ -265,18 +266,42 @@ def _env_tag(draft: Draft, tag: Tag) -> None:
     if not params.IDENTIFIER.fullmatch(bare) or bare.startswith("MCPSH_"):
         fix = "Write @env NAME [default=VALUE] [secret] TEXT. MCPSH_ names are the host's own."
         raise ParseError(f"{name!r} cannot be the name of a setting", fix)
-    keys, rest = params.split_keys(rest, ["default"], _HOME, _SECRET)
+    keys, rest = params.split_keys(rest, _ENV_KEYS, _HOME, _SECRET)
     word = rest.partition(" ")[0].rstrip(",.:;")
     if "secret" not in keys and word.islower() and word != "secrets" and text.nearest(word, ["secret"], 0.8):
         raise ParseError(f"{word!r} does not mark a secret", "Write secret, or start the text with a capital letter.")
     default = keys.get("default")
     if default:
         default = os.path.expanduser(re.sub(_HOME, "~", default))
-    required = not name.endswith("?") and default is None
+    required = not name.endswith("?") and default is None and "from" not in keys
     draft.claim(tag, bare)
     draft.settings.add(bare)
-    setting = Env(bare, required, default, "secret" in keys, rest, tag.where)
-    draft.set(env=(*draft.tool.env, setting))
+    setting = Env(bare, required, default, "secret" in keys or "to" in keys, rest, tag.where)
+    draft.set(env=(*draft.tool.env, _with_source_and_routes(setting, keys)))
+
+
+def _with_source_and_routes(env: Env, keys: Mapping[str, str]) -> Env:
+    """Return a setting with the keys that say where its value comes from, and where it may go."""
+    for key, needed in (("ttl", "from"), ("header", "to"), ("user", "to")):
+        if key in keys and needed not in keys:
+            raise ParseError(f"{key}= needs {needed}=", "Add that. If it is only text, start it with another word.")
+    for key, other in (("from", "default"), ("to", "default"), ("header", "user")):
+        if key in keys and other in keys:
+            raise ParseError(f"{key}= contradicts {other}=", "Keep one.")
+    for key in (key for key in _ENV_KEYS[1:] if not keys.get(key, "-").strip()):
+        raise ParseError(f"{key}= has no value", "Write it like from='gh auth token' ttl=10m to=api.github.com.")
+    if env.may_be_secret and (late := re.search(r"(?<!\S)(?:from|to)=(?=\S)", env.description)):
+        raise ParseError(f"{late[0]} comes after the text", "Put keys first, and quote a value that has spaces.")
+    addresses = [each.strip().lower().removesuffix(":443") for each in keys["to"].split(",")] if "to" in keys else []
+    for address in addresses:
+        found = re.fullmatch(r"[a-z0-9_-]+(?:\.[a-z0-9_-]+)*(?::([1-9][0-9]{0,4}))?", address)
+        if not found or int(found[1] or 0) > 65535:
+            raise ParseError(f"to={address} is no host", "Write to=example.com or to=example.com:8443, or a,b for two.")
+    if not re.fullmatch(r"[\w-]+", keys.get("header", "-"), re.ASCII) or ":" in keys.get("user", ""):
+        raise ParseError("header= and user= take only a name", "Write header=X-Api-Key, or user=bot.")
+    routes = tuple(Route(address, keys.get("header"), keys.get("user")) for address in dict.fromkeys(addresses))
+    ttl = kinds.parse_duration(keys["ttl"]) if "ttl" in keys else env.ttl
+    return env._replace(command=keys.get("from"), ttl=ttl, routes=routes)
 
 
 def _shared_param_tag(draft: Draft, tag: Tag) -> None:
@@ -402,7 +427,7 @@ TAGS = {
     "instructions": TagRule(_ANYWHERE, _instructions_tag, has_prose=True),
     "shared-param": TagRule(_ANYWHERE, _shared_param_tag, repeats=True, has_prose=True),
     "website": TagRule(_HEADER, _website_tag),
-    "sandbox": TagRule(_HEADER, _marker_tag, repeats=True),  # guards.py reads it, before the load
+    "sandbox": TagRule(_EITHER, _marker_tag, repeats=True),  # guards.py and sandbox/functions.py read it
     "scope": TagRule(_EITHER, _scope_tag, repeats=True),
     "icon": TagRule(_EITHER, _icon_tag, repeats=True),
     "title": TagRule(_EITHER, _title_tag, has_prose=True),

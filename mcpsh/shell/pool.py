@@ -50,6 +50,7 @@ class Pool:
         self._ready = self._by_state[SlotState.READY]
         self._waiting: deque[Waiter] = deque()
         self._idle_timer: asyncio.TimerHandle | None = None
+        self._groups_left: list[int] = []  # of the calls that left processes running
         self._hand_overs: set[asyncio.Task[None]] = set()
 
     async def run(
@@ -74,6 +75,11 @@ class Pool:
             run.slot.stdout.discard()
             run.slot.stderr.discard()
             self._loop.call_soon(self._clean_up, run)  # the reply goes first
+
+    def has_background(self) -> bool:
+        """Return whether a process that a finished call started is still running."""
+        self._groups_left = [group for group in self._groups_left if process_tree.exists(-group)]
+        return bool(self._groups_left)
 
     def on_event(self, kind: bytes, number: int, value: int) -> None:
         """Pass an event from bash to the slot that it names."""
@@ -124,6 +130,8 @@ class Pool:
         """Order the slot's next worker, and remove the run's files."""
         slot = run.slot
         is_held, has_background = slot.output_is_held(), process_tree.exists(-slot.worker)
+        if has_background:
+            self._groups_left = [*self._groups_left[-100:], slot.worker]
         if is_held:
             self._hand_overs.add(task := self._loop.create_task(slot.hand_over_output()))
             task.add_done_callback(self._hand_overs.discard)

@@ -78,6 +78,10 @@ class BashProcess:
     def is_accepting(self) -> bool:
         return self._pool.is_open
 
+    @property
+    def has_background(self) -> bool:
+        return self._pool.has_background()
+
     async def run(
         self, request: RunRequest, listener: RunListener, on_message: Callable[[HelperMessage], None]
     ) -> None:

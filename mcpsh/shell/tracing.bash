@@ -34,6 +34,8 @@ __mcpsh_observe() {
     "$__mcpsh_takeover" | "$__mcpsh_takeover "* | *=*" $__mcpsh_takeover"*) __mcpsh_replace_takeover ;;
     'source '* | '. '* | *' source '* | *' . '*) __mcpsh_find_frame "$2" ;;
   esac
+  # An extra copy of a script never runs an EXIT trap, even if its load fails, as the first copy is still serving.
+  [[ -z ${__mcpsh_is_extra-} ]] || ((BASH_SUBSHELL)) || builtin trap - EXIT
   ((BASH_SUBSHELL)) || __mcpsh_note "$1" "$2" "${FUNCNAME[1]-}" "$3" "$BASH_COMMAND"
   if [[ -n $__mcpsh_lent_at ]]; then
     __mcpsh_reclaim_return_trap
@@ -133,7 +135,7 @@ __mcpsh_returned() {
 }
 
 __mcpsh_stop_observing() {
-  builtin trap - DEBUG RETURN
+  builtin trap - DEBUG RETURN ${__mcpsh_is_extra:+EXIT}
   [[ ! -o errexit ]] || __mcpsh_options+=e
   [[ ! -o allexport ]] || __mcpsh_options+=a
   [[ ! -o xtrace ]] || __mcpsh_options+=x

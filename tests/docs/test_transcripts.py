@@ -18,6 +18,7 @@ from tests.support.legacy_servers import upstream
         ("tutorial.md", "todo.sh"),
         ("reference.md", None),
         ("bundles.md", None),
+        ("secrets.md", None),
         *((page, None) for page in ("jobs.md", "migrating.md", "servers.md", "python.md", "testing.md")),
     ],
 )

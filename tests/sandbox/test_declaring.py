@@ -82,7 +82,7 @@ def test_a_folder_from_which_the_server_imports(place):
 @pytest.mark.parametrize(
     "code",
     [
-        "# @sandbox\ntool_a() { :; }",
+        "# @server a\n# @sandbox\ntool_a() { :; }",
         "# Mine.\n\ntool_a() { :; }\n\n# @sandbox\n\ntool_b() { :; }",
         "tool_a() {\n  # @sandbox net=*\n  :\n}",
         "# @sandbx\n\n",

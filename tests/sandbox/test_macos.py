@@ -50,12 +50,12 @@ def test_a_policy_that_needs_no_rules(place_of_a_user):
     ],
 )
 def test_what_is_allowed_follows_what_is_denied(words, proxy, denied, allowed):
-    profile = "\n".join(kernel.seatbelt_rules(policy.parse(words, {}, Path()), proxy, [], None))
+    profile = "\n".join(kernel.seatbelt_rules(policy.parse(words, {}, Path()), proxy, [], []))
     found = re.findall(r"\((\w+) network-outbound \((.*)\)\)", profile)
     assert found == [*(("deny", each) for each in denied), *(("allow", each) for each in allowed)]
     assert ("dnssd" in profile) == (words == "net=*")
 
 
 def test_a_path_cannot_add_a_rule():
-    rules = list(kernel.seatbelt_rules(policy.Policy(), None, [Path('/é\\")) (allow default')], None))
+    rules = list(kernel.seatbelt_rules(policy.Policy(), None, [Path('/é\\")) (allow default')], []))
     assert r'(deny file-write-unlink file-write-create (literal "/é\\\")) (allow default"))' in rules

@@ -28,6 +28,9 @@ def save(place, header, body=RUN):
         (f"{OLD}\n# @env HIDDEN", "@env HIDDEN"),
         (f"{OLD}\n\n# @param file path root=outside\ntool_b() {{ :; }}", "outside"),
         (f"{OLD}\n# @requires outside/program", "program"),
+        (f"{OLD}\n# @sandbox read=app", "app"),
+        (f"{OLD}\n# @env NEW from='cp outside/file out/leak'", "@env NEW"),
+        (f"{OLD}\n\n# @sandbox read=outside\ntool_b() {{ :; }}", "outside"),
     ],
 )
 def test_an_edit_that_widens_is_not_run(place, header, named):

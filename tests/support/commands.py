@@ -19,6 +19,7 @@ from mcpsh.config.resolving import Config
 from mcpsh.config.settings import Settings
 from mcpsh.loading.loader import Loader
 from mcpsh.loading.script import LoadedScript, Tool
+from mcpsh.loading.starting import StartedScript
 from mcpsh.script.specs import Header, ScriptSpec
 from mcpsh.shell.launch import Launch
 from mcpsh.shell.manifest import Manifest
@@ -79,16 +80,8 @@ def run_without_bash(tool):
     """The empty RunResult of a call of this ToolSpec, for tests of the host's half of the helpers."""
     spec, shell = ScriptSpec(Header("test"), {tool.name: tool}, {}, {}, ()), SimpleNamespace(locate=Path)
     shell.launch = Launch(tool.where.file, b"", "bash", Path(), {}, "", False)
-    script = LoadedScript(
-        spec,
-        shell,
-        Manifest({}, {}, [], None, [], [], False),
-        {},
-        None,
-        Config([], Settings(), Path(), {}),
-        None,
-        None,
-        None,
-    )
+    declared = SimpleNamespace(config=Config([], Settings(), Path(), {}), script=None)
+    started = StartedScript(None, None, None, declared, {})
+    script = LoadedScript(spec, shell, Manifest({}, {}, [], None, [], [], False), {}, started, {}, None, None)
     ctx = CallContext(Services(Settings()), Caller(), {}, False, {})
     return RunResult(ctx, Tool(tool, script))

@@ -85,21 +85,23 @@ def open_place(as_nobody=False, landlock=None):
 
 @contextmanager
 def web_server(tls=None):
-    """On loopback. Its `hits` are the paths that were asked for."""
+    """On loopback. Its `hits` are the paths that were asked for, with their `headers`. /echo gives a token back."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             server.hits.append(self.path)
+            server.headers.append(self.headers)
+            body = self.headers["Authorization"].encode() if self.path == "/echo" else b"hello"
             self.send_response(200)
-            self.send_header("Content-Length", "5")
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(b"hello")
+            self.wfile.write(body)
 
         def log_message(self, *_):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.hits = []
+        server.hits, server.headers = [], []
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

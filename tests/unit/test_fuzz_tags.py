@@ -1,5 +1,6 @@
 """Any words after a tag, and any rows for a result, are understood or refused with a cause and a fix."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,8 @@ def test_a_sandbox_tag_is_applied_or_refused_whatever_is_around_it(before, after
         assert "\n  fix: " in str(error)
     else:
         is_in_a_string = bool({*before} & {*"'\"`\\$<[("})
-        assert before.count("\n") + 2 in [tag.where.line for tag in tags] or is_in_a_string
+        is_a_functions = re.match(r"(?:#.*\n)*\s*(?:#.*\n\s*)*\S*tool_a\(\)", after)  # the load applies or refuses that
+        assert before.count("\n") + 2 in [tag.where.line for tag in tags] or is_in_a_string or is_a_functions
 
 
 @given(soup("db:read", "a", " ", ",", "(", " #", "@scope", "@scopes ", ":"))

@@ -185,3 +185,14 @@ def test_a_secret_of_several_lines_is_whole_in_a_stream_that_holds_back_nothing_
     assert pieces == ["zero\n"]
     stream.close()
     assert "".join(pieces) == "zero\n***\n"
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [str, quote_plus, json.dumps, shlex.quote, lambda text: base64.encodebytes(bytes(54) + text.encode()).decode()],
+)
+def test_an_unfinished_text_shows_no_part_of_a_secret(spell):
+    secret = "QRS/TU'V WXYZ+" + "JKLMNOP" * 9
+    text, redactor = f"45% of 9.. {spell(secret)}", redactor_of(secret)
+    for end in range(len("45% of 9.. "), len(text)):
+        assert re.fullmatch(r"45% of 9\.\. [A*'\"=\n]*", redactor.mask_unfinished(text[:end]))

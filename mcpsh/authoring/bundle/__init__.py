@@ -77,7 +77,7 @@ def pack(
     start = {"folder": str(_SCRIPTS / _start_folder(config, contents)), "arguments": _serve_arguments(config, given)}
     names = {file: str(_SCRIPTS / file.relative_to(contents.root)) for file in contents.files}
     files = {
-        **archive.runtime_files(["sandbox"] if any(script.sandbox for script in scripts) else []),
+        **archive.runtime_files(["sandbox"] if any(script.sandboxes for script in scripts) else []),
         **{names[file]: content for file, content in contents.files.items()},
         archive.MANIFEST: archive.as_json(described),
         "serve.json": archive.as_json(start),
