@@ -86,6 +86,7 @@ tool_notes_edit() {
 # @resource notes://{name} text/markdown
 # @param name string max=100 pattern=^[[:alnum:]][[:alnum:]_-]*$
 # @complete name note_names
+# @readonly
 resource_note() {
   require_note "$name"
   cat "$NOTES_DIR/$name.md"

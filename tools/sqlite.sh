@@ -17,7 +17,23 @@ db() {
 }
 
 # SQL [OPTION…]. After a space, SQL cannot be taken for an option or a dot-command.
-query() { db -readonly "${@:2}" "$SQLITE_DB" " $1"; }
+query() {
+  if ! is_closed_wal; then
+    db -readonly "${@:2}" "$SQLITE_DB" " $1"
+    return
+  fi
+  # All of it is in the one file, so read that without locks, and check that nobody wrote to it meanwhile.
+  : >"$MCP_CALL_TMPDIR/began"
+  db -readonly "${@:2}" "file:$(sed 's/%/%25/g; s/?/%3F/g; s/#/%23/g' <<<"$SQLITE_DB")?immutable=1" " $1" || return
+  [[ ! -e $SQLITE_DB-wal && -z $(find -L "$SQLITE_DB" -newer "$MCP_CALL_TMPDIR/began") ]] ||
+    mcp_fail retryable_transient_error "The database changed during the query. Run it again."
+}
+
+# To read a WAL database that nobody has open, SQLite must create files, and in a sandbox `@readonly` forbids that.
+is_closed_wal() {
+  [[ -f $SQLITE_DB && $(od -An -j18 -N1 -tu1 "$SQLITE_DB" 2>/dev/null) == *2* && ! -e $SQLITE_DB-wal ]] &&
+    ! db -readonly "$SQLITE_DB" 'PRAGMA schema_version' &>/dev/null
+}
 
 # List the tables and views.
 # @returns tables[].name string

@@ -127,3 +127,11 @@ def test_examples(place, name, call, said):
     }
     env |= dict.fromkeys(["NOTES_DIR", "BACKUP_DIR", "SQLITE_DIR"], "out")
     assert said in place.command("call", TOOLS / f"{name}.toml", *call, env=env, stdin="y\n").stdout
+
+
+def test_the_sqlite_example_reads_a_wal_database_without_writing(place):
+    sql = "PRAGMA journal_mode = WAL; CREATE TABLE t AS SELECT 42 AS a"
+    subprocess.run([needs.program("sqlite3"), place / "out/a?b.db", sql], check=True, capture_output=True)
+    env = {"SQLITE_DIR": "out", "SQLITE_DB": "out/a?b.db"}
+    done = place.command("call", TOOLS / "sqlite.toml", "sqlite_query", "sql=SELECT * FROM t", env=env)
+    assert done.stdout == '{"rows":[{"a":42}]}\n' and sorted(os.listdir(place / "out")) == ["a?b.db", "file"]
