@@ -14,6 +14,7 @@ from mcpsh.script import guards
 from mcpsh.script.scanner import SourceFile
 from tests.support import sandbox_kernel
 from tests.support.sandboxes import PRIVATE, RUN
+from tests.support.team import Issuer
 
 
 @pytest.mark.parametrize(
@@ -49,12 +50,15 @@ def test_protected_files(place):
     (place / "out/env").write_text("A=b")
     (place / "out/link.sh").symlink_to(place.script("# Plain.", "tool_other() { :; }", "other.sh"))
     script = place.script("# @sandbox read=in write=out")
+    (place / "out/keys.json").write_text(Issuer().key_set())
+    oauth = "--oauth-issuer", "http://127.0.0.1/issuer", "--resource", "http://127.0.0.1/mcp"
     (place / "out/server.toml").write_text(f'[[scripts]]\npath = "{script}"')
     for words, named in (
         ([script, "--token-file", "in/token"], "in/token"),
         ([script, "--state-key-file", "app/key"], "app/key"),
         ([script, "--http", "0", "--callers", "app/callers.toml"], "app/callers.toml"),
         ([script, "--http", "0", "--callers", "outside/callers.toml"], "outside/callers.toml"),
+        ([script, "--http", "0", *oauth, "--oauth-jwks", "out/keys.json"], "out/keys.json"),
         ([script, "--audit-log", "in/audit"], "in/audit"),
         ([script, "--audit-log", "out/audit"], "out/audit"),
         ([script, "--env-file", "in/env"], "in/env"),

@@ -88,6 +88,13 @@ def test_a_readable_name_reaches_the_tool_and_owns_nothing(server, issuer):
         assert server.caller(token=token("1", unusable)).run("echo $MCP_CALLER").text == "1"
 
 
+def test_a_job_has_the_readable_name_and_belongs_to_the_subject(server, issuer):
+    ada, namesake = (server.caller(token=issuer.token(sub=sub, nickname="Ada", groups="ops")) for sub in "12")
+    assert ada.call("job", code="echo $MCP_CALLER").text == "Ada"
+    id = server.logged(message="call", tool="job", outcome="ok")["id"]
+    assert id in ada.call("mcpsh_jobs").text and id not in namesake.call("mcpsh_jobs").text
+
+
 def test_revoking_a_rule_ends_the_calls_of_those_who_relied_on_it(server, issuer):
     ada = server.caller(token=issuer.token(groups="ops"))
     bob = server.caller(token=issuer.token(sub="bob", email="bob@example.com"))
