@@ -9,11 +9,12 @@ account for.
 import binascii
 import re
 import string
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 from mcpsh.base import jsontext
 from mcpsh.base.text import quoted
@@ -83,27 +84,28 @@ class Redactor:
     """
 
     def __init__(self, parent: "Redactor | None" = None, for_stderr: bool = False) -> None:
-        self._lineage: tuple[Redactor, ...] = (self, *parent._lineage) if parent else (self,)
+        self._parents: tuple[Redactor, ...] = (parent, *parent._parents) if parent else ()
         self._for_stderr = for_stderr
-        self._kept: dict[str, list[_Spelling]] = {}
-        self._remembered: dict[str, list[_Spelling]] = {}  # the oldest first
+        self._kept: dict[str, _Index] = {}
+        self._latest: dict[str, _Index] = {}  # what was remembered, the oldest first
+        self._remembered: MutableMapping[str, _Index] = {} if parent else WeakValueDictionary()  # while anyone holds it
         self._index: _Index | None = None  # replaced and never changed, as threads may be reading it
 
     @property
     def reach(self) -> int:
         """How many bytes to keep beyond a cut, so that a secret split by the cut is still found. 0 with no secrets."""
         reach = 8192 * self._for_stderr
-        for each in self._lineage:
+        for each in (self, *self._parents):
             reach = max(reach, each._index.reach) if each._index else reach
         return reach
 
     @property
     def spellings(self) -> list["_Spelling"]:
-        return [spelling for each in self._lineage if each._index for spelling in each._index.spellings]
+        return [spelling for each in (self, *self._parents) if each._index for spelling in each._index.spellings]
 
     def add(self, *secrets: str) -> None:
         """Mask these for as long as this redactor lasts, so also after a reload."""
-        if new := {each: _spellings_of(each) for each in secrets if each.strip() and each not in self._kept}:
+        if new := {each: _Index(_spellings_of(each)) for each in secrets if each.strip() and each not in self._kept}:
             self._kept |= new
             self._reindex()
 
@@ -119,18 +121,20 @@ class Redactor:
 
     def remember(self, secret: str) -> None:
         """Mask a value that was obtained while serving. Other calls mask the latest of these, if they are not short."""
-        self.add(secret)
-        root = self._lineage[-1]
-        if secret in root._remembered:
-            root._remembered[secret] = root._remembered.pop(secret)
-        elif _SHORTEST_LINE <= len(secret.strip()) <= _MAX_LENGTH and secret not in root._kept:
-            root._remembered[secret] = self._kept[secret]
-            if len(root._remembered) > _MAX_REMEMBERED:
-                del root._remembered[next(iter(root._remembered))]
+        if not _SHORTEST_LINE <= len(secret.strip()) <= _MAX_LENGTH:
+            self.add(secret)
+            return
+        root = self._parents[-1] if self._parents else self
+        known = root._latest.pop(secret, None) or root._remembered.get(secret)
+        root._remembered[secret] = self._latest[secret] = root._latest[secret] = known or _Index(_spellings_of(secret))
+        if len(root._latest) > _MAX_REMEMBERED:
+            del root._latest[next(iter(root._latest))]
+        if not known:
             root._reindex()
 
     def _reindex(self) -> None:
-        self._index = _Index([each for group in (*self._kept.values(), *self._remembered.values()) for each in group])
+        groups = (*self._kept.values(), *self._remembered.values())
+        self._index = _Index([each for group in groups for each in group.spellings])
 
     def mask(self, text: str, start: int = 0, end: int | None = None) -> str:
         """Return `text[start:end]` with every secret masked, even one that lies only partly in that range."""
@@ -155,7 +159,7 @@ class Redactor:
 
     def spans(self, text: str) -> list[Span]:
         """Return the positions of the secrets in order, merging those that overlap."""
-        found = [span for each in self._lineage if each._index and text for span in each._index.spans(text)]
+        found = [span for each in (self, *self._parents) if each._index for span in each._index.spans(text)]
         if self._for_stderr and ":" in text:
             found += [match.span(1) for pattern in _CREDENTIALS for match in re.finditer(pattern, text)]
         merged: list[Span] = []
@@ -193,7 +197,7 @@ class MaskedStream:
         safe = len(text)
         if reach:
             least, safe = len(text) - reach if len(text) > 2 * reach else 0, text.rfind("\n") + 1
-            while safe > least and re.compile(rf"{_WRAPPED_LINE}\Z").search(text, max(0, safe - 58), safe):
+            while safe > least and ends_in_a_wrapped_line(text[max(0, safe - 58) : safe]):
                 safe = text.rfind("\n", 0, safe - 1) + 1
             safe = max(least, self._start_of_unfinished(text, safe, reach))
         spans = self._redactor.spans(text) if safe and reach else []
@@ -212,6 +216,10 @@ class MaskedStream:
         return min((text.rfind("\n", 0, at) + 1 for at in found if at >= 0), default=end)
 
 
+def ends_in_a_wrapped_line(text: str) -> bool:
+    return bool(re.search(rf"{_WRAPPED_LINE}\Z", text))
+
+
 def without_tokens(line: str) -> str:
     """Mask anything in a log line that looks like an mcpsh token or a JWT."""
     return _TOKEN.sub(MASK, line)
@@ -223,10 +231,13 @@ class _Index:
     def __init__(self, spellings: list["_Spelling"]) -> None:
         self.spellings = spellings
         self.reach = max(_WIDEST_ESCAPE * len(each.value.encode()) for each in spellings)
+        self._shortest = min(len(each.value) for each in spellings)
         self._unsampled = [each for each in spellings if not each.samples]
         self._samples = frozenset().union(*(each.samples for each in spellings))
 
     def spans(self, text: str) -> Iterator[Span]:
+        if len(text) < self._shortest:
+            return
         skeleton = _skeleton(text)
         for first, pattern in _ESCAPED_ALPHANUMERIC.items():
             if first in text and re.search(pattern, text):

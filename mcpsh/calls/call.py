@@ -204,7 +204,7 @@ def _report(ctx: CallContext, outcome: Outcome | None, seconds: float) -> None:
             ctx.caller,
             ctx.kind,
             ctx.name,
-            ctx.masked_arguments,
+            ctx.masked_arguments if ctx.secret_arguments else ctx.arguments,  # each log masks the server's secrets
             failure.code if failure else _OUTCOME_NAMES.get(type(outcome), "cancelled"),
             failure is not None,
             failure.kind.level if failure else logging.INFO,

@@ -6,6 +6,7 @@ Run it as `python -m tests.benchmark.secrets`. It prints a Markdown table, and e
 import base64
 import json
 import random
+import re
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -33,17 +34,17 @@ def compare(folder, scripts, calls):
     return [median(times) for _, times in servers]
 
 
-def masking(folder):
-    """The result is 1 MB of JSON logs, with escapes and percent signs, that has each secret once."""
+def masking(folder, write):
+    """The result is 1 MB of log lines, as `write` makes them, with each secret in it once."""
     choose = random.Random(0)
     secrets = [f"key_{base64.b64encode(choose.randbytes(27), b'ab').decode()}" for _ in range(10)]
     lines = [
-        json.dumps({"id": choose.randbytes(8).hex(), "path": f"/a%20b/{n}", "said": f'"job {n}" is {n % 100}% done\n'})
-        for n in range(12_000)
+        write({"id": choose.randbytes(8).hex(), "path": f"/a%20b/{n}", "said": f'"job {n}" is {n % 100}% done\n'})
+        for n in range(20_000)
     ]
     for number, secret in enumerate(secrets):
         lines[number * 1000] = secret
-    plain = masked = "\n".join(lines)[:1_000_000]
+    plain = masked = "\n".join(lines)[:1_000_000].rstrip()
     for secret in secrets:
         masked = masked.replace(secret, "***")
     (folder / "result").write_text(plain)
@@ -58,13 +59,15 @@ def main():
         cached = f"# @env TOKEN secret from='echo a-token-of-some-$((6 * 7))-characters'\n\n{ECHO}"
         confined = f"# @sandbox\n\n# @sandbox net=localhost\n{ECHO}"
         plain, with_secret, with_policy = compare(folder, [ECHO, cached, confined], lambda _: echoes(BATCH))
-        unmasked, masked = masking(folder)
+        escaped = masking(folder, json.dumps)
+        bare = masking(folder, lambda fields: re.sub(r'[%"\n]', " ", " ".join(fields.values())))
     rows = [
         (name, ms, without, ms / without, target, ms / without <= target)
         for name, ms, without, target in (
             ("A call with a cached `from=` secret", with_secret, plain, 1.1),
             ("A call with its own `@sandbox`", with_policy, plain, 1.1),
-            ("A 1 MB result with ten secrets", masked, unmasked, 2),
+            ("1 MB of plain text, with ten secrets", *reversed(bare), 2),
+            ("1 MB of JSON with escapes, with ten secrets", *reversed(escaped), 2),
         )
     ]
     print_table(["What", "Median, ms", "Without it, ms", "Times", "At most", "Met"], rows)

@@ -121,6 +121,12 @@ def test_a_value_that_a_call_obtains_is_masked_from_then_on(obtaining, obtain, w
     assert obtaining.run(f"cat {file}").text == "***"
 
 
+def test_progress_does_not_show_a_secret_in_wrapped_lines(obtaining):
+    code = "{ head -c 51 /dev/zero; printf top-level-value; } | base64; echo done"
+    obtaining.result("tools/call", name="lines", arguments={"code": code}, _meta={"progressToken": 2})
+    assert [each["message"] for each in obtaining.notifications("notifications/progress")] == ["***", "done"]
+
+
 def test_watching_a_secret_setting_leaves_the_shell_as_it_was(write, bash):
     code = 'LATER=x1y2z3 && echo last; echo "$_"; false; echo "$?"; (exit 3) | true; echo "${PIPESTATUS[*]}"'
     script = write(f"# @env LATER? secret\n\ntool_run() {{ {code}; }}")

@@ -174,7 +174,10 @@ def test_a_server_remembers_only_the_latest_long_values():
     assert Redactor(server).mask("pin the-first") == "pin ***"
     for number in range(256):
         Redactor(server).remember(f"value-{number:03}")
-    assert (server.mask("the-first value-000"), first.mask("pin the-first")) == ("the-first ***", "*** ***")
+    assert first.mask("pin the-first") == "*** ***"
+    del first
+    Redactor(server).remember("one-more-value")
+    assert server.mask("the-first value-000 value-001") == "the-first value-000 ***"
 
 
 def test_a_secret_of_several_lines_is_whole_in_a_stream_that_holds_back_nothing_else():
