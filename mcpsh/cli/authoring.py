@@ -148,7 +148,8 @@ def _findings(config: Config, redactor: Redactor) -> list[Finding]:
     for loaded in scripts:
         show_sandbox(loaded)
         for missing in loaded.all_missing():  # no fault of the script, and usual in CI
-            terminal.remark(f"{terminal.near(missing.where)}: {missing} is missing here, so calls that need it fail")
+            where = terminal.near(loaded.spec.locate(missing.where))
+            terminal.remark(f"{where}: {missing} is missing here, so calls that need it fail")
         findings += check.check_script(loaded, name)
     return list(dict.fromkeys(findings))
 

@@ -21,9 +21,9 @@ from mcpsh.cli.running import logging_to
 from mcpsh.cli.serve import detach_for_jobs
 from mcpsh.config import kinds, resolving
 from mcpsh.config.resolving import Config
+from mcpsh.loading.starting import guess_spec
 from mcpsh.schema import params
 from mcpsh.schema.patterns import MatchTimeout
-from mcpsh.script import reader
 from mcpsh.script.registry import Registry
 from mcpsh.script.specs import ToolSpec
 from mcpsh.server.local_client import LocalClient
@@ -36,10 +36,7 @@ def _complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[st
     """Return names for the shell's completion. They come from the scripts' text, and no code is run."""
     try:
         config = resolving.resolve(ctx.params["scripts"], {}, resolving.for_scripts(os.environ), is_serving=False)
-        specs = [
-            reader.guess_spec(script.path, script.prefix, config.cwd, config.environment_of(script))
-            for script in config.scripts
-        ]
+        specs = [guess_spec(script, config) for script in config.scripts]
         registry = Registry(specs, config.identity)
     except McpshError:
         return []

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mcpsh.config.resolving import ScriptConfig
+from mcpsh.config.resolving import ScriptConfig, real_path
 from mcpsh.jobs import record
 from mcpsh.jobs.database import Sqlite
 from mcpsh.jobs.record import ACTIVE, Job
@@ -34,7 +34,7 @@ class LocalBackend:
 
     @staticmethod
     def script_name(served: ScriptConfig, spec: ScriptSpec) -> str:
-        return json.dumps([str(served.path.resolve()), served.prefix])
+        return json.dumps([str(real_path(served.path)), served.prefix])
 
     def own_lock(self) -> str:
         """Return the name of this process's lock, after taking it if this is the first time or it was deleted."""

@@ -15,9 +15,9 @@ from mcpsh.base.redactor import Redactor
 from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.loading.script import LoadedScript
-from mcpsh.loading.starting import NO_TOOLS, NO_TOOLS_FIX, StartedScript, start_script, unattended
+from mcpsh.loading.starting import NO_TOOLS, NO_TOOLS_FIX, StartedScript, script_text, start_script, unattended
 from mcpsh.script import guards, legacy, reader
-from mcpsh.script.scanner import SourceFile, defined_on
+from mcpsh.script.scanner import SourceFile, Translation, defined_on
 from mcpsh.script.specs import PLACEHOLDER, Env, ScriptSpec
 from mcpsh.shell import RUNTIME
 from mcpsh.shell.errors import BASH_ERROR_PLACE
@@ -130,6 +130,8 @@ class Loader:
                 if not copy_of and self.in_service and self.in_service.sandboxes:
                     await in_thread(self._check_not_widened, sandboxes, spec)
                 spec = reader.with_required_settings(spec, self._config.unset_for(self._script), self._config.file)
+                if isinstance(shell.launch.content, Translation):
+                    spec = _with_origins(spec, shell.launch.content)
                 loaded = LoadedScript(spec, shell, manifest, sources, started, sandboxes, self, loop)
                 if manifest.exit_trap and any(tool.background for tool in spec.tools.values()):
                     from mcpsh.loading.exit_trap import share_exit_trap
@@ -139,8 +141,10 @@ class Loader:
         except BaseException as error:
             if shell:
                 await shell.close()
-            if isinstance(error, ScriptError) and started and started.sandbox:
-                raise ScriptError(*map(started.sandbox.explain_load, error.diagnostics)) from None
+            if isinstance(error, ScriptError) and started:
+                if started.sandbox:
+                    error = ScriptError(*map(started.sandbox.explain_load, error.diagnostics))
+                raise _restated(error, started.spawned.launch.content) from None
             raise
 
     def _sandboxes(self, spec: ScriptSpec, started: StartedScript, manifest: Manifest) -> "Mapping[str, Sandbox]":
@@ -157,15 +161,15 @@ class Loader:
                     before.check_successor(after, spec.files[0])
 
     def _start(self, content: bytes | None, as_legacy: bool | None) -> StartedScript:
-        content = text.read_bytes(self.path, "the script") if content is None else content
+        content = script_text(self._script, self._config) if content is None else content
         try:
             return start_script(
                 self._script, self._config, content, as_legacy, self.in_service.sandbox if self.in_service else None
             )
-        except ScriptError:  # its message may quote a secret
+        except ScriptError as error:  # its message may quote a secret
             source = SourceFile(self.path, text.decode(content))
             self._add_secrets(reader.settings_anywhere(source), self._config.environment_of(self._script))
-            raise
+            raise _restated(error, content) from None
 
     def _tagged_spec(self, shell: BashProcess, sources: Mapping[Path, SourceFile], manifest: Manifest) -> ScriptSpec:
         own = _own_variables(shell, manifest)
@@ -260,6 +264,20 @@ def _check_unchanged(loaded: Sequence[SourceFile], now: Sequence[SourceFile]) ->
         if not (old and new and old.lines == new.lines):
             cause = "this file is not what the server loaded, and a new shell would serve other code"
             raise ScriptError(Diagnostic(Location((old or new).path), cause, "Restart the server, or use --watch."))
+
+
+def _with_origins(spec: ScriptSpec, script: Translation) -> ScriptSpec:
+    """Return the spec of a translated script, with the user's own files and lines."""
+    return spec._replace(
+        files=tuple(dict.fromkeys([*spec.files, *script.files])),
+        errors=tuple(dict.fromkeys(map(script.restate, spec.errors))),
+        warnings=(*script.warnings, *map(script.restate, spec.warnings)),
+        locate=script.locate,
+    )
+
+
+def _restated(error: ScriptError, content: bytes) -> ScriptError:
+    return ScriptError(*map(content.restate, error.diagnostics)) if isinstance(content, Translation) else error
 
 
 def _mentions(script: SourceFile, file: Path) -> bool:

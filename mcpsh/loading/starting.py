@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.config import kinds
-from mcpsh.config.resolving import Config, ScriptConfig
+from mcpsh.config.resolving import Config, ScriptConfig, real_path, source_kind
 from mcpsh.script import guards, legacy, reader
-from mcpsh.script.scanner import SourceFile
-from mcpsh.script.specs import PLACEHOLDER
+from mcpsh.script.scanner import SourceFile, defined_on
+from mcpsh.script.specs import PLACEHOLDER, ScriptSpec
 from mcpsh.shell.launch import Launch, Spawned, find_bash
 
 if TYPE_CHECKING:
@@ -42,6 +42,15 @@ class StartedScript(NamedTuple):
     withheld: dict[str, str]  # the values of the `to=` secrets, for which shells have a placeholder
 
 
+def script_text(script: ScriptConfig, config: Config) -> bytes:
+    """Return a script's text. For a Makefile or the like, that is a `Translation`. None of the user's code is run."""
+    if not source_kind(script.path):
+        return text.read_bytes(script.path.absolute(), "the script")
+    from mcpsh import sources
+
+    return sources.translate(script.path, config.environment_of(script))
+
+
 def start_script(
     script: ScriptConfig,
     config: Config,
@@ -54,14 +63,14 @@ def start_script(
     Main guards must fire in a legacy server and in no other. Without `as_legacy`, that is guessed from the text.
     A reload may not have a wider sandbox than the `previous` one.
     """
-    path = script.path.absolute()
-    content = text.read_bytes(path, "the script") if content is None else content
-    source = SourceFile(path.resolve(), text.decode(content))
+    content = script_text(script, config) if content is None else content
+    source = SourceFile(real_path(script.path), text.decode(content))
     inherited = config.environment_of(script)
     if not (_is_for_us(source) or any(map(_is_for_us, _sourced_by(source, config, inherited)))):
         raise ScriptError(Diagnostic(Location(source.path), f"{NO_TOOLS}, so it was not run", _NOT_RUN_FIX))
     inherited |= _expanded_roots(source, config, inherited)
-    as_legacy = legacy.looks_legacy(source) if as_legacy is None else as_legacy
+    if as_legacy is None:
+        as_legacy = not source_kind(script.path) and legacy.looks_legacy(source)
     routed = reader.routed_settings(source)
     withheld = {env.name: inherited.get(env.name, "") for env in routed}
     inherited |= {env.name: PLACEHOLDER for env in routed if withheld[env.name] or env.command}
@@ -81,8 +90,19 @@ def start_script(
     return StartedScript(source, Spawned(launch), sandbox, declared, withheld)
 
 
+def guess_spec(script: ScriptConfig, config: Config) -> ScriptSpec:
+    """Return what a script seems to offer, without running it. It lacks the functions that the script generates."""
+    source = SourceFile(real_path(script.path), text.decode(script_text(script, config)))
+    sources = {each.path: each for each in (source, *_sourced_by(source, config, config.environment_of(script)))}
+    lines = ((file, number, line) for file, each in sources.items() for number, line in each.code)
+    functions = {name: Location(file, number) for file, number, line in lines if (name := defined_on(line))}
+    return reader.read_spec(sources, functions, (), script.prefix)
+
+
 def seems_to_have_jobs(script: ScriptConfig, config: Config) -> bool:
     """Return whether a script, or a file that it plainly sources, has a tag that makes jobs. Nothing is run."""
+    if source_kind(script.path):  # every task is a job
+        return True
     try:
         code = text.read_text(script.path, "the script")
     except ScriptError:

@@ -79,7 +79,8 @@ class Sandbox:
             self._own = resolve(_own_folder(source.path, files))
             self._server_files = [real(file) for file in (config.file, config.settings.env_file) if file]
             self.policy = allowed._replace(read=outermost([*granted, self._own]), write=write)
-            self._whole = outermost([*granted, *_existing([source.path, *needed], resolve)])  # with nothing hidden
+            needed += [] if source.path.is_dir() else [source.path]
+            self._whole = outermost([*granted, *_existing(needed, resolve)])  # with nothing hidden
             self._readable = outermost([*self._whole, self._own, *_existing(paths.system_paths(), resolve)])
             self.check_links(allowed.write)
             paths.check_grants(self._whole, write, files)
@@ -268,7 +269,8 @@ def _existing(paths: Iterable[Path], resolve: Callable[[Path], Path] = real) -> 
 def _own_folder(script: Path, files: Iterable[paths.ProtectedPath]) -> Path:
     """Return the script's folder, or only the script if that folder covers the home or the temporary folder."""
     shared = [Path.home(), *(file.path for file in files if file.is_secret and not file.is_recursive)]
-    return script if any(covers([script.parent], real(folder)) for folder in shared) else script.parent
+    is_alone = script.is_dir() or any(covers([script.parent], real(folder)) for folder in shared)
+    return script if is_alone else script.parent
 
 
 def _roots(source: SourceFile, variables: Mapping[str, str], cwd: Path) -> Iterator[Path]:

@@ -29,17 +29,6 @@ def read_spec(
     return _ScriptReader(sources, functions, variables).read(prefix, evaluated)
 
 
-def guess_spec(path: Path, prefix: str, cwd: Path, environment: Mapping[str, str]) -> ScriptSpec:
-    """Return what a script seems to offer, without running it. It lacks the functions that the script generates."""
-    from mcpsh.script import sourcing  # a load does without it
-
-    script = SourceFile(path.resolve())
-    sources = {source.path: source for source in (script, *sourcing.sourced_files(script, cwd, environment))}
-    lines = ((file, number, line) for file, source in sources.items() for number, line in source.code)
-    functions = {name: Location(file, number) for file, number, line in lines if (name := defined_on(line))}
-    return read_spec(sources, functions, (), prefix)
-
-
 def read_header(script: SourceFile) -> Header:
     """Return an entry script's header as far as its tags are right, before the script is sourced."""
     return _header(_header_draft(script, (), []))

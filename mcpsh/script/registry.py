@@ -9,9 +9,13 @@ from mcpsh.schema.patterns import MatchTimeout
 from mcpsh.schema.validation import Schema
 from mcpsh.script.specs import KINDS, ScriptSpec, ToolSpec
 
+_USE_A_PREFIX = (
+    "Rename one, or give its script a prefix in a .toml file, and serve that. "
+    'For each script, the file has a line [[scripts]] and under it path = "FILE". Add prefix = "other_" to one.'
+)
 _FIXES = {
-    "tool": "Rename one, or give its script a prefix in a .toml file.",
-    "prompt": "Rename one, or give its script a prefix in a .toml file.",
+    "tool": _USE_A_PREFIX,
+    "prompt": _USE_A_PREFIX,
     "resource": "Give one of them another URI. A prefix does not change URIs.",
 }
 _READS = {"readOnlyHint": True, "idempotentHint": True, "openWorldHint": False}
@@ -83,15 +87,17 @@ class Registry:
         for number, spec in enumerate(specs):
             for entry in spec.entries:
                 earlier = self.lists[f"{entry.kind}s"].setdefault(entry.key, entry)
-                if self._origins.setdefault((entry.kind, entry.key), number) != number:
-                    cause = f"the {entry.kind} {entry.key} is already served from {earlier.where}"
+                if (first := self._origins.setdefault((entry.kind, entry.key), number)) != number:
+                    cause = f"the {entry.kind} {entry.key} is already served from {specs[first].locate(earlier.where)}"
                     twice = "Name its script once, or give each copy a prefix in a .toml file."
                     is_a_copy = earlier.where == entry.where and entry.kind != "resource"
-                    clashes.append(Diagnostic(entry.where, cause, twice if is_a_copy else _FIXES[entry.kind]))
+                    fix = twice if is_a_copy else _FIXES[entry.kind]
+                    clashes.append(Diagnostic(spec.locate(entry.where), cause, fix))
         self.background = [tool for tool in self.tools.values() if tool.background]
         for name in JOB_TOOLS.keys() & self.tools.keys() if self.background else ():
             cause = f"{name} is the name of mcpsh's own tool, which a server with a @background tool needs"
-            clashes.append(Diagnostic(self.tools[name].where, cause, "Rename it."))
+            where = specs[self._origins["tool", name]].locate(self.tools[name].where)
+            clashes.append(Diagnostic(where, cause, "Rename it."))
         if clashes:
             raise NameClash(*clashes)
 

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import unquote
@@ -153,6 +153,7 @@ class ScriptSpec(NamedTuple):
     warnings: tuple[Diagnostic, ...] = ()
     is_legacy: bool = False
     scopes: tuple[str, ...] = ()  # all that its tags name
+    locate: Callable[[Location], Location] = lambda where: where  # from a line of the script to the user's own
 
     @property
     def entries(self) -> list[ToolSpec]:

@@ -23,8 +23,7 @@ from mcpsh.config.resolving import Config
 from mcpsh.loading.loader import Loader, close_together, load_together
 from mcpsh.loading.mount import Mount
 from mcpsh.loading.script import LoadedScript
-from mcpsh.loading.starting import StartedScript
-from mcpsh.script.reader import guess_spec
+from mcpsh.loading.starting import StartedScript, guess_spec
 from mcpsh.script.registry import Registry
 from mcpsh.script.specs import LISTS, ScriptSpec, ToolSpec
 from mcpsh.telemetry import start_tracing
@@ -118,7 +117,7 @@ class McpServer(Services):
     async def looking(self) -> AsyncIterator[None]:
         """Let the owner at everyone's jobs. The scripts are only read, so no tool can be called."""
         config = self._config
-        specs = [guess_spec(each.path, each.prefix, config.cwd, config.environment_of(each)) for each in config.scripts]
+        specs = [guess_spec(each, config) for each in config.scripts]
         self._set_registry(specs)
         self.owner = self.owner._replace(sees_all_jobs=True)
         try:

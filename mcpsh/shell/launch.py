@@ -213,7 +213,7 @@ def _stage(launch: Launch, folder: str) -> tuple[str, Path]:
     If the file has CRLF line ends or a BOM, or no longer holds `launch.content`, the name leads to a clean copy.
     """
     script, cleaned = launch.script, text.as_unix(launch.content)
-    if cleaned == launch.content == text.read_bytes(script, "the script"):
+    if not script.is_dir() and cleaned == launch.content == text.read_bytes(script, "the script"):
         return str(script), launch.cwd
     # BASH_SOURCE must lead to the real script, or it could not find the files beside it. So the name climbs
     # through more `..` than any real folder has parents. From a folder just that deep it reaches the copy,

@@ -75,7 +75,7 @@ def _read_file(project: Project, task: Task, file: Path) -> None:
 
 
 def _write_command(task: Task, path: str) -> None:
-    declared = [each.for_place(Place.DATA) for each in parameters.take_declared(task)]
+    declared = [each.for_place(Place.DATA) for each in parameters.take_declared(task, task.tags)]
     parameters.offer(task, declared)
     operands = [each for each in declared if "flag" not in each.keys]
     options = ['"${MCP_ARGV[@]}"'] * (operands != declared)

@@ -128,7 +128,7 @@ def _dependencies(recipe: _Recipe) -> Iterator[tuple[_Recipe, list[Any]]]:
 
 def _write_command(project: Project, recipe: _Recipe) -> None:
     task, own = recipe.task, recipe.dumped["parameters"]
-    tagged = {each.name.replace("-", "_"): each for each in parameters.take_declared(task)}
+    tagged = {each.name.replace("-", "_"): each for each in parameters.take_declared(task, project.header)}
     parameters.refuse_flags(tagged.values(), "Remove it. For an option, use just's [arg] attribute.")
     declared = [_declared(each, tagged.pop(each["name"].replace("-", "_"), None), task) for each in own]
     for each in tagged.values():

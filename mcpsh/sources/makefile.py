@@ -33,7 +33,9 @@ def read(project: Project) -> None:
     makefile.parse(project.path)
     project.require_version("make", "GNU Make", (3, 81))
     makefile.finish()
-    offered = {task: parameters.take_declared(task) for task in project.tasks if makefile.is_offered(task)}
+    offered = {
+        task: parameters.take_declared(task, project.header) for task in project.tasks if makefile.is_offered(task)
+    }
     names = {each.name for declared in offered.values() for each in declared}
     run = makefile.variables_run(names) if names else set()
     for task, declared in offered.items():

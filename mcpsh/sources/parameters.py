@@ -97,11 +97,18 @@ class Declared(NamedTuple):
         return self.tag._replace(text=" ".join([name, self.kind + "[]" * self.is_array, *keys, self.rest]))
 
 
-def take_declared(task: Task) -> list[Declared]:
+def take_declared(task: Task, header: Iterable[Tag]) -> list[Declared]:
     """Remove a task's `@param` and `@ask` tags, and return them. `offer` puts them back."""
     found = [tag for tag in task.tags if tag.name in ("param", "ask")]
     task.tags = [tag for tag in task.tags if tag not in found]
-    return list(map(Declared.read, found))
+    shared = {each.name: each for each in (Declared.read(tag) for tag in header if tag.name == "shared-param")}
+    declared = []
+    for tag in found:
+        if each := shared.get(tag.text.removesuffix("?")):
+            declared.append(each._replace(tag=tag, is_optional=each.is_optional or tag.text.endswith("?")))
+        elif shared or len(tag.text.split()) > 1:  # a name alone may be another tool's tag
+            declared.append(Declared.read(tag))
+    return declared
 
 
 def offer(task: Task, offered: Iterable[Declared]) -> None:

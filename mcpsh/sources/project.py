@@ -159,6 +159,7 @@ class Project:
         if file == self.path:
             self.header += filter(is_for_us, header)
         else:
+            self.header += (tag for tag in header if tag.name == "shared-param")
             header = [tag for tag in header if tag.name not in tags.SERVER_TAGS]
             for task in (task for tasks in starts.values() for task in tasks):
                 task.add_comments(Block(0, 0, "", header))
@@ -182,7 +183,7 @@ def is_for_us(tag: Tag) -> bool:
     if tag.is_ours or tag.name not in tags.TAGS:
         return bool(tags.meant_by(tag.name))
     typed = re.match(r"\w+\??\s+(\w+)", tag.text)
-    return bool(typed and text.nearest(typed[1], params.JSON_TYPES, 0.75))
+    return tag.text.removesuffix("?").isidentifier() or bool(typed and text.nearest(typed[1], params.JSON_TYPES, 0.75))
 
 
 def as_prose(words: str) -> str:

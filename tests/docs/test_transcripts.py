@@ -18,6 +18,7 @@ from tests.support.legacy_servers import upstream
         ("tutorial.md", "todo.sh"),
         ("reference.md", None),
         ("bundles.md", None),
+        ("tasks.md", None),
         ("secrets.md", None),
         *((page, None) for page in ("jobs.md", "migrating.md", "servers.md", "python.md", "testing.md")),
     ],
@@ -33,6 +34,9 @@ def test_transcripts(write, tmp_path, page, script):
         if language in ("bash", "toml", "python"):
             with (tmp_path / (script or text.split()[1])).open("a") as file:
                 file.write(text + "\n")
+        elif language in ("make", "just"):
+            needs.program(language)
+            write(text, text.split()[1])
         elif language == "json":
             write(text, next(json_files))
         for command, shown in (

@@ -81,7 +81,7 @@ class BundleContents:
         added = {file for path in include for file in self._files_under(_absolute(path))}
         entry_scripts = {_absolute(script.path) for script in config.scripts if config.file}
         files = {*config.paths, *entry_scripts, *(file for file in loaded | sourced | added if not self.excludes(file))}
-        self.files = {file: text.read_bytes(file, "this file") for file in sorted(files)}
+        self.files = {file: text.read_bytes(file, "this file") for file in sorted(files) if not file.is_dir()}
         self.root = Path(os.path.commonpath([file.parent for file in files]))
         if diagnostics := [*self._forbidden_files(), *self._missing_files(named)]:
             raise ScriptError(*dict.fromkeys(diagnostics))
@@ -97,10 +97,11 @@ class BundleContents:
 
     def _references(self, script: LoadedScript) -> Iterator[FileReference]:
         yield from _required_files(script)
-        files = [file for file in script.sources if file == script.path.resolve() or not self.excludes(file)]
+        files = [file for file in script.sources if file == script.path or not self.excludes(file)]
         for file in files:  # the list grows during the loop
-            for reference in _references_in(file, text.read_text(file, "the sourced file"), script):
-                yield reference
+            code = text.decode(script.content) if file == script.path else text.read_text(file, "the sourced file")
+            for reference in _references_in(file, code, script):
+                yield reference._replace(where=script.spec.locate(reference.where))
                 if self._is_followed(reference) and reference.paths[0].resolve() not in map(Path.resolve, files):
                     files.append(reference.paths[0])
 
@@ -165,7 +166,7 @@ class SecretDetector:
         """Note the files that the code names where it sets a secret or passes on a credential."""
         use = rf"\b(?:{self._names.pattern})(?i:_FILE|_PATH)?(?:=| +<)|{_USES_A_CREDENTIAL}"
         lines_of = cache(lambda file: text.read_text(file, "the script").split("\n"))
-        for each in references:
+        for each in (each for each in references if each.where.line):  # a translation's own lines have none
             if not each.is_sourced and re.search(use, lines_of(each.where.file)[each.where.line - 1]):
                 self._used_as_secrets.update(path.resolve() for path in each.paths)
 
@@ -229,7 +230,7 @@ def _assignment_pattern(tagged: set[str]) -> re.Pattern[bytes]:
 
 def _references_in(file: Path, code: str, script: LoadedScript) -> Iterator[FileReference]:
     """Yield the files that the code names. A load does not show those that only a tool reads."""
-    home = script.path.resolve().parent
+    home = script.path.parent
     folders = _own_folders(script, home)
     for node in syntax.find(syntax.parse(code), "word", "string", "raw_string", "concatenation"):
         if not node.parent or node.parent.type == "concatenation" or _is_written_to(node):

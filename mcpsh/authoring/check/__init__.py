@@ -8,9 +8,11 @@ from mcpsh.loading.script import LoadedScript
 def check_script(loaded: LoadedScript, server_name: str | None = None) -> list[Finding]:
     """Run every rule, and return the findings that no comment silences, in order of location."""
     spec, code = loaded.spec, ScriptCode(loaded)
-    findings = [
+    of_load = [
         *(Finding("load", *diagnostic) for diagnostic in (*spec.errors, *spec.left_out)),
         *(Finding("load-warning", *diagnostic) for diagnostic in spec.warnings),
+    ]
+    findings = [
         *declarations.check_declarations(loaded, code),
         *needs.check_requirements(loaded, code),
         *flow.check_flow(loaded, code),
@@ -23,5 +25,6 @@ def check_script(loaded: LoadedScript, server_name: str | None = None) -> list[F
         *needs.check_shellcheck(loaded, code),
     ]
     silenced = silenced_rules(loaded, code)
-    kept = {finding for finding in findings if finding.rule == "load" or (finding.rule, finding.where) not in silenced}
+    findings = [each._replace(where=spec.locate(each.where)) for each in findings if each[:2] not in silenced]
+    kept = {*findings, *(each for each in of_load if each.rule == "load" or each[:2] not in silenced)}
     return sorted(kept, key=lambda finding: (finding.where, finding.rule, finding.cause))
