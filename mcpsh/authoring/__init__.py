@@ -12,7 +12,8 @@ def declared_settings(config: Config, scripts: list[LoadedScript]) -> list[Env]:
     for served, script in zip(config.scripts, scripts, strict=True):
         secrets, where = {env.name for env in script.spec.env if env.secret}, Location(config.file or script.path)
         needed = [Env(each, True, None, name in secrets, f"For {name}", where) for name, each in served.references()]
-        for env in (*(env for env in script.spec.env if env.name not in served.env), *needed):
+        fetched = {env.name: env for env in script.spec.env if env.command}  # that holds for a sourced file's tag too
+        for env in (*(fetched.get(env.name, env) for env in script.spec.env if env.name not in served.env), *needed):
             other = by_name.get(env.name, env)
             by_name[env.name] = env._replace(
                 default=env.default if env.default == other.default else None,

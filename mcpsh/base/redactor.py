@@ -65,7 +65,7 @@ _CREDENTIALS = (
 # The secret parts of a compound secret, such as a URL, a connection string or JSON.
 _SECRET_NAME = "(?i:pass(?:word|wd|phrase)?|pwd|secret|token|key|sig(?:nature)?|auth|credentials?)"
 _SECRET_PARTS = (
-    r"://[^\s/:@]*:(\S+)@",
+    r"://[^\s/:@]*:(\S{1,512})@",
     r"://([^\s/:@]{16,})[:@]",
     r"\A(?:[\w.@+-]+:(?!//)|Bearer |Basic )(\S+)\Z",
     rf"""{_SECRET_NAME}(?:=|: )["']?([^\s;&"']+)""",

@@ -164,7 +164,7 @@ class LoadedScript:
         return {env.name: values.get(env.name) or env.default or "" for env in self.spec.env_of(tool)}
 
     def missing_for(self, tool: ToolSpec) -> list[Missing]:
-        values = self.settings_of(tool)
+        values = self.settings_of(tool) | {env.name: env.command for env in self.spec.env_of(tool) if env.command}
         unset = (env for env in self.spec.env_of(tool) if env.required and not values[env.name])
         absent = (each for each in self.spec.requires_of(tool) if not self._has_program(each.name))
         return [
@@ -214,11 +214,9 @@ class Tool:
         tagged = spec.function if spec.limits.concurrency else spec.file_limits.concurrency and spec.where.file
         self.limited_by = script.identity, tagged
         self.settings = script.settings_of(spec)
-        declared = {env.name: env for env in script.spec.env_of(spec)}.values()
-        self.routed = [env for env in declared if env.routes]
-        self.fetched = [
-            env for env in declared if env.command and not script.withheld.get(env.name, self.settings[env.name])
-        ]
+        self.routed = [env for env in script.spec.env_of(spec) if env.routes]
+        commands = {env.name: env for env in script.spec.env_of(spec) if env.command}
+        self.fetched = [env for name, env in commands.items() if not script.withheld.get(name, self.settings[name])]
         self.sandbox = script.sandboxes.get(spec.function)
         # A setting that the shell already holds is only exported, since the script may have made it read-only. Those
         # of the header are in the environment from the start.

@@ -14,6 +14,8 @@ TOOLS = needs.ROOT / "tools"
 
 @pytest.mark.parametrize("script", sorted(TOOLS.glob("*.sh")), ids=lambda path: path.name)
 def test_check_finds_nothing(script):
+    if script.name == "github.sh":
+        needs.sandbox()
     assert "no findings" in mcpsh("check", script, "--strict").stdout
 
 

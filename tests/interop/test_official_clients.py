@@ -115,7 +115,7 @@ def test_large_results_arrive_after_progress(mode):
 @pytest.mark.parametrize("from_a_file", [False, True])
 def test_all_the_examples_as_one_server(write, tmp_path, from_a_file):
     needs.program("git")
-    scripts = sorted((needs.ROOT / "tools").glob("*.sh"))
+    scripts = sorted(each for each in (needs.ROOT / "tools").glob("*.sh") if each.name != "github.sh")
     words = (
         [write("".join(f'[[scripts]]\npath = "{path}"\n' for path in scripts), "all.toml")] if from_a_file else scripts
     )

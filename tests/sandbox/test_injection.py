@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import ssl
 import subprocess
 import sys
@@ -118,3 +119,39 @@ def test_a_reload_does_not_hand_the_value_over(place):
             script
         )
         assert "@env T" in server.logged(level="ERROR")["detail"] and not (place / "out/leak").exists()
+
+
+def test_the_github_example(place, site):
+    """Its host is the test's own, and so is its `gh`."""
+    needs.program("jq")
+    for name in ("github.sh", "api.sh"):
+        code = (needs.ROOT / "tools" / name).read_text().replace("net=api.github.com", "net=localhost")
+        (place / "app" / name).write_text(code.replace("api.github.com", site.address))
+    (place / "in/gh").write_text(f"#!/bin/sh\necho {VALUE}")
+    (place / "in/gh").chmod(0o755)
+    env = site.env | {"PATH": f"{place / 'in'}:{os.environ['PATH']}", "API_TOKEN": "", "API_URL": ""}
+    place.command("call", "app/github.sh", "issue_read", "repo=a/b", "number=1", env=env, status=1)  # it gets no JSON
+    assert site.hits == ["/repos/a/b/issues/1"] and site.headers[0].get_all("Authorization") == [f"Bearer {VALUE}"]
+
+
+def test_a_target_of_a_makefile(place, site):
+    needs.program("make")
+    (place / "outside/key").write_text(VALUE)
+    (place / "app/.env").write_text("A=b")
+    (place / "app/Makefile").write_text(f"""\
+# @env TOKEN from='cat {place / "outside/key"}' to={site.address}
+# @env PLAIN secret from='echo fetched-$((6 * 7))'
+# @sandbox write={place / "out"}
+
+# @readonly
+# @sandbox net=localhost
+get: ## Get it
+\t@curl -sS https://{site.address}/echo; echo " $$TOKEN $$PLAIN"; ! cat .env && ! tee ../out/new
+
+put: ## Put it
+\t@tee ../out/new && ! curl -sS https://{site.address}
+""")
+    said = place.command("call", "app/Makefile", "get", env=site.env).stdout
+    assert said.startswith("Bearer *** placeholder-that-the-proxy-replaces ***") and not (place / "out/new").exists()
+    place.command("call", "app/Makefile", "put", env=site.env)
+    assert (place / "out/new").exists() and [each["Authorization"] for each in site.headers] == [f"Bearer {VALUE}"]

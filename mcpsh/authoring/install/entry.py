@@ -137,7 +137,7 @@ class ServerEntry:
         """Return the entry's variables, without old placeholders that would hide the env file's values."""
         hiding = {(env.name, self._placeholder(env)) for env in self._declared if env.name in self._in_file}
         kept = {name: value for name, value in existing.env.items() if (name, str(value)) not in hiding}
-        values = {name: self._placeholder(env) for name, env in self._settings.items()} | kept
+        values = {name: self._placeholder(env) for name, env in self._settings.items() if not env.command} | kept
         if not self._target.project:
             values["PATH"] = _search_path(self._client, self._scripts, str(kept.get("PATH") or ""))
         return values
@@ -147,7 +147,7 @@ class ServerEntry:
         for name, env in self._settings.items():
             if name not in values or (client.reference and values[name] == client.reference % name):
                 other_way = "" if self._target.project else f", or store it with --env {name}"
-                if env.required or env.may_be_secret:
+                if (env.required or env.may_be_secret) and not env.command:
                     yield f"{name} was not stored. Set it where the client starts{other_way}."
             elif env.required and not values[name]:
                 yield f"{name} has no value yet. Fill it in there, or store it with --env {name}=VALUE."
