@@ -164,9 +164,8 @@ def _write_command(project: Project, recipe: _Recipe) -> None:
     parameters.offer(task, offered)
     options = ['"${MCP_ARGV[@]}"'] * any("flag" in each.keys for each in offered)
     options += ["--"] * any(each.get("long") or each.get("short") for each in own)
-    is_confirmed = any(
-        recipe.everything[each.name].attribute("confirm") for each in task.with_needs()
-    )  # by our own @confirm
+    # Our own @confirm has asked by then.
+    is_confirmed = any(recipe.everything[each.name].attribute("confirm") for each in task.with_needs())
     command = ["just --justfile", shlex.quote(project.path.name), "--one", *["--yes"] * is_confirmed, task.quoted_name]
     task.body[:0] = parameters.gap_checks(operands)
     task.body.append(" ".join([*command, *options, *words]))

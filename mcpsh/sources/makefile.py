@@ -54,11 +54,8 @@ def _write_command(project: Project, task: Task, declared: list[Declared], run: 
             return
     declared = [each.for_place(Place.TEMPLATE) for each in declared]
     parameters.offer(task, declared)
-    words = [
-        f"make --no-print-directory -f {shlex.quote(project.path.name)}",
-        *["--"] * task.name.startswith("-"),
-        task.quoted_name,
-    ]
+    words = ["make --no-print-directory -f", shlex.quote(project.path.name)]
+    words.append("-- " * task.name.startswith("-") + task.quoted_name)
     for each in declared:
         word = f'"{each.name}=${{{each.variable}[*]}}"' if each.is_array else f'"{each.name}=${each.variable}"'
         words.append(f"${{{each.variable}:+{word}}}" if parameters.may_be_absent(each) else word)
@@ -72,6 +69,7 @@ class _Makefile:
         self._project = project
         self._tasks: dict[str, Task] = {}
         self._variables: dict[str, list[str]] = {}  # the values that each may have
+        self._passed: dict[str, list[str]] = defaultdict(list)  # and those that recipes give to another make
         self._phony: list[tuple[str, str, Location]] = []  # the names of each .PHONY line, and its comment
         self._offered: set[str] = set()
         self._needs: dict[Task, list[str]] = defaultdict(list)
@@ -121,8 +119,9 @@ class _Makefile:
                     self._phony.append((rest, "".join(comment), where))
                     comments[number - 1], rule = "#", []  # it may stand between a target and its comments
                     continue
-                rule = starts[number] = self._rule(names, rest, where)
-                if comment and ";" not in masked:
+                inline = f"#{comment[0]}" if comment and ";" in masked else ""  # in a recipe, # is the shell's
+                rule = starts[number] = self._rule(names, rest + inline, where)
+                if comment and inline[:2] in ("", "##"):
                     trailing.append((rule, comment[0], where))
                     comments[number - 1] = code
             elif "$" in masked:  # a function, such as $(eval …)
@@ -173,9 +172,8 @@ class _Makefile:
             name = reference.partition(":")[0]
             if name not in known:
                 known[name] = [""]  # it may refer to itself
-                values = self._variables.get(
-                    name, ["x" if _ACTED_ON.fullmatch(name) or not name.isidentifier() else ""]
-                )
+                built_in = "x" if _ACTED_ON.fullmatch(name) or not name.isidentifier() else ""
+                values = [*self._variables.get(name, [built_in]), *self._passed.get(name, ())]
                 known[name] = [form for value in values for form in expand(value)]
             return known[name]
 
@@ -195,7 +193,7 @@ class _Makefile:
             self._assign(found[1], found[2], rest[found.end() :])
             return tasks
         needs, has_recipe, recipe = rest.partition(";")
-        self._code += [f"eval {needs}"] * ("$" in needs)
+        self._code += [f"eval {names} {needs}"] * ("$" in names + needs)
         for task in tasks:
             self._needs[task].append(needs)
         if has_recipe:
@@ -204,9 +202,12 @@ class _Makefile:
 
     def _add_recipe(self, tasks: list[Task], line: str) -> None:
         self._code.append(line.lstrip("@-+ \t"))
+        calls = re.findall(r"(?:\$[({]MAKE[)}]|\bmake)(\s[^;&|]*)", line)
+        for name, value in re.findall(r"\s(\w+)=(\S+)", "".join(calls)):
+            self._passed[name].append(value)
         for task in tasks:
             self.recipes[task].append(line)
-            self._needs[task] += re.findall(r"(?:\$[({]MAKE[)}]|\bmake)\s(?!.*-[Cf])([^;&|]*)", line)
+            self._needs[task] += (words for words in calls if not re.search(r"\s-C", words))
 
     def _assign(self, name: str, operator: str, value: str) -> None:
         old = self._variables.get(name, [])

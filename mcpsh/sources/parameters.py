@@ -41,7 +41,7 @@ class Declared(NamedTuple):
         rest = "".join(tag.text.split(None, 2)[2:])
         rules = {*param.schema, *param.schema.get("items", ()), *["flag"] * bool(param.flag or param.off_flag)}
         keys = dict.fromkeys("min" if rule.startswith("min") else rule for rule in rules)
-        return cls(tag, param.name, param.kind, param.is_array, not param.required, keys, rest)
+        return cls(tag, param.name, param.kind, param.is_array, not param.required and tag.name != "ask", keys, rest)
 
     @property
     def variable(self) -> str:
@@ -59,7 +59,7 @@ class Declared(NamedTuple):
 
     def for_place(self, place: Place) -> "Declared":
         """Return it with the type and the keys that make its values safe there."""
-        kind, keys, rest = self.kind, dict(self.keys), self.rest
+        kind, keys, rest = self.kind, self.keys, self.rest
         if "enum" in keys:
             return self
         if place is Place.TEMPLATE and kind in ("path", "object"):
@@ -69,15 +69,10 @@ class Declared(NamedTuple):
             kind, rest = "word", f"{rest} (one word, with no spaces or quotes)".lstrip()
         elif kind == "string" and "pattern" not in keys:
             kind = "operand"
-        elif kind in ("integer", "number") and not self.is_array:
-            keys.setdefault("min", "0")  # or it could pass for an option
-        if (
-            kind in ("string", "operand")
-            and self.is_optional
-            and not self.is_array
-            and not keys.keys() & {"flag", "default"}
-        ):
-            keys.setdefault("min", "1")  # an empty one would pass for none
+        elif kind in ("integer", "number"):  # a negative one could pass for an option
+            kind, keys = ("word", {"pattern": "^[0-9.]+$", **keys}) if self.is_array else (kind, {"min": "0", **keys})
+        if kind in ("string", "operand") and may_be_absent(self) and not (self.is_array or "flag" in keys):
+            keys = {"min": "1", **keys}  # an empty one would pass for none
         return self._replace(kind=kind, keys=keys, rest=rest)
 
     def with_default(self, value: str) -> "Declared":

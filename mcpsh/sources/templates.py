@@ -67,27 +67,27 @@ def places_in(scripts: Iterable[str]) -> Iterator[tuple[str, Place]]:
     for script in scripts:
         root, encoded = syntax.parse(script), script.encode()
         for found in re.finditer(_MARK.pattern.encode(), encoded):
-            node = root.descendant_for_byte_range(*found.span()) or root
-            least = Place(int(found[1]))
-            is_quoted = _is_plain_word(node) and not encoded.endswith((b"\\", b"$"), 0, found.start())
-            names_a_variable = node.type == "variable_name" and not _LITERAL_START.match(text_of(node))
-            place = Place.CODE if names_a_variable or _is_code(node) else Place.TEMPLATE
-            yield marked([found[0].decode()])[0], max(least, Place.DATA if is_quoted and place < Place.CODE else place)
-        run += (
-            name
-            for node in syntax.find(root, "simple_expansion", "expansion")
-            if _is_code(node)
-            for name in _read(node)
-        )
+            yield marked([found[0].decode()])[0], max(Place(int(found[1])), _place_at(root, encoded, *found.span()))
+        for node in filter(_is_code, syntax.find(root, "simple_expansion", "expansion")):
+            run += _read(node)
         for node in syntax.find(root, "variable_assignment", "for_statement"):
             values = node.children_by_field_name("value")
             target = text_of(node.child_by_field_name("name") or node.child_by_field_name("variable"))
-            assigned.append(
-                (f"${target}", [name for each in values for name in (*marked([text_of(each)]), *_read(each))])
-            )
+            assigned += ((f"${target}", [*marked([text_of(each)]), *_read(each)]) for each in values)
     for name in run:  # which grows as it goes
         run += {each for target, sources in assigned if target == name for each in sources}.difference(run)
         yield name, Place.CODE
+
+
+def _place_at(root: Node, script: bytes, start: int, end: int) -> Place:
+    """Return the place of a mark, supposing that it stands for a value in quotes."""
+    node = root.descendant_for_byte_range(start, end) or root
+    names_a_variable = node.type == "variable_name" and not _LITERAL_START.match(text_of(node))
+    starts_line, ends_line = script[:start].rstrip(b"\t").endswith(b"\n"), script[end : end + 1] == b"\n"
+    if names_a_variable or _is_code(node) or (node.type.startswith("heredoc") and starts_line and ends_line):
+        return Place.CODE  # in the last case, it could end the here-document
+    is_quoted = _is_plain_word(node) and not (root.has_error or script.endswith((b"\\", b"$"), 0, start))
+    return Place.DATA if is_quoted else Place.TEMPLATE
 
 
 def _name(found: re.Match[str]) -> str:
@@ -101,9 +101,8 @@ def _read(node: Node) -> list[str]:
 def _is_plain_word(node: Node) -> bool:
     """Return whether the shell takes a quoted string here for just that. Inside backticks, it does not."""
     outer = [each for each in syntax.ancestors(node) if each.type != "concatenation"]
-    if node.type != "word" or any(
-        each.type in ("string", "heredoc_body") or text_of(each)[:1] == "`" for each in outer
-    ):
+    is_enclosed = any(each.type in ("string", "heredoc_body") or text_of(each)[:1] == "`" for each in outer)
+    if node.type != "word" or is_enclosed:
         return False
     test = next((each for each in outer if each.type == "test_command"), None)
     return not text_of(test).startswith("[[") if test else outer[0].type in _DATA_PARENTS
@@ -120,9 +119,8 @@ def _is_code(node: Node) -> bool:
             return True
         if node.type in ("heredoc_redirect", "herestring_redirect") and _runs_stdin(parent):
             return True
-        if parent.type == "pipeline" and any(
-            _runs_stdin(each) for each in parent.children if each.start_byte > node.start_byte
-        ):
+        later = parent.children[parent.children.index(node) + 1 :] if parent.type == "pipeline" else []
+        if any(map(_runs_stdin, later)):
             return True
         if parent.type == "command" and node in parent.children_by_field_name("argument"):
             before = _words(each for each in parent.children if each.start_byte < node.start_byte)

@@ -15,7 +15,7 @@ def source(write):
 
     def source(name, content):
         if runner := RUNNERS.get(name.rpartition("/")[2]):
-            needs.program(runner)
+            needs.runner(runner)
         path = write(content, name)
         if path.read_bytes().startswith(b"#!"):
             path.chmod(0o755)

@@ -32,6 +32,7 @@ JUST_LINES = {
         "echo {{ if x == 'a' { 'b' } else if x == 'c' { x } else { 'd' } }}",
         "echo \\\n    {{x}}",
         "A={{x}} ls",
+        "#!/bin/sh\n  cat <<END\n  a: {{quote(x)}}\n  END",
         "export A={{x}}",
         "sudo apt install {{x}}",
         "env A={{x}} ls",
@@ -80,6 +81,7 @@ JUST_LINES = {
         "a={{x}}; b=$a; $b",
         "echo {{shell(x)}}",
         "echo {{env(x)}}",
+        "#!/bin/sh\n  cat <<END\n  {{x}}\n  ls\n  END",
         "#!/usr/bin/env python3\n  print({{quote(x)}})",
         "#!/bin/sh\n  python3 <<END\n  {{x}}\n  END",
     ],
@@ -107,6 +109,9 @@ MAKE_LINES = {
         "true\nY := $(shell $(X))",
         "true\nother: $(X)",
         "true\ninclude $(X)",
+        "true\n$(X):",
+        "true\nother: ; echo '#'; $(X)",
+        "$(MAKE) other Z=$(X)\nother:\n\t$(Z)",
     ],
 }
 

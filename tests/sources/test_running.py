@@ -65,7 +65,7 @@ another:
         {"name": "p", "version": "1.0.0", "scripts": {"n:fail": "pwd; read line || echo no input; npm run oops"}}
     ),
     "scripts/x-text": f"{SHOW[:10]}# @param V string\n{SHOW[10:]}",
-    "scripts/x-order": f"{SHOW[:10]}# @param a? string\n# @param b? integer\n# @param v boolean flag=-v\n{SHOW[10:]}",
+    "scripts/x-order": f"{SHOW[:10]}# @param a? string\n# @param b? integer\n# @param v boolean flag=-v\n# @param n? integer[] N\n{SHOW[10:]}",
     "scripts/x-fail": "#!/bin/sh\npwd; echo oops >&2; read line || echo no input; read line </dev/tty; exit 3\n",
 }
 
@@ -73,7 +73,7 @@ another:
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     for runner in ("make", "just", "npm"):
-        needs.program(runner)
+        needs.runner(runner)
     folder = tmp_path_factory.mktemp("a project")
     (folder / "scripts").mkdir()
     for name, content in FILES.items():
@@ -133,6 +133,8 @@ def test_parameters(server):
     assert shown(server.call("j-options", mode="-a", n="2", force=True)) == ["-a", "2", "yes"]
     assert shown(server.call("j-options", mode="b")) == ["b", "1", "no"]
     assert shown(server.call("x-order", a="x y", b=2, v=True)) == ["-v", "x y", "2"]
+    assert shown(server.call("x-order", a="x", b=2, v=False, n=[3, 4])) == ["x", "2", "3", "4"]
+    assert server.call("x-order", a="x", b=2, v=False, n=[-3]).code == "invalid_input"
     assert server.call("x-order", b=2, v=False).code == "invalid_input"
     assert server.call("x-order", a="x", b=-2, v=False).code == "invalid_input"
 

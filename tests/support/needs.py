@@ -34,6 +34,13 @@ def program(name):
     return shutil.which(name) or shutil.which(name, path="/usr/sbin") or missing(name)
 
 
+def runner(name):
+    """make, npm, or a just that has all the syntax of the fixtures."""
+    if name == "just" and int(subprocess.check_output([program(name), "--version"]).split(b".")[1]) < 48:
+        missing("just 1.48 or later")
+    return program(name)
+
+
 def another_bash():
     pytest.skip("set TEST_BASHES to the path of another bash, such as 4.4, to repeat these on it")
 
