@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -36,6 +36,7 @@ class Accepted(NamedTuple):
 
 # An Elicitation has open questions, which the client answers in a new request.
 Outcome = Success | Failure | Accepted | Elicitation
+Runner = Callable[[CallContext, ToolSpec, str | None], Awaitable[Outcome]]  # `run_tool`, or a tool of our own
 T = TypeVar("T", bound=Outcome)
 _OUTCOME_NAMES = {Success: "ok", Elicitation: "input_required", Accepted: "accepted"}
 
@@ -43,13 +44,16 @@ _OUTCOME_NAMES = {Success: "ok", Elicitation: "input_required", Accepted: "accep
 async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> Success | Failure | Accepted:
     """Run a function once. Raises Failed, NotStarted, or NeedsInput if there is a question for the client."""
     with await ctx.script_for(spec) as script:
-        tool = find_tool(script, spec, completing)
+        ctx.script, tool = script, find_tool(script, spec, completing)
         authorize(ctx, tool.spec)  # a new shell has read the script again, so its guards may have changed
         if missing := tool.missing():
             raise Failed(failures.not_configured(tool.name, missing))
         if tool.spec.background and not ctx.is_job:
-            ctx.elicitation.confirm(tool.spec, (await validate(tool, ctx.arguments)).values)
+            args = await validate(tool, ctx.arguments)
+            ctx.elicitation.confirm(tool.spec, args.values)
             audit(ctx)
+            if tool.spec.approval_scope:  # the approver must see what would run, with its defaults and repairs
+                ctx.arguments = args.values
             return Accepted(await ctx.submit_job(tool))
         with await ctx.slot_for(tool):
             await ctx.wait_until_reading()
@@ -66,15 +70,17 @@ async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> 
         return render(ctx, run, await classify(run))
 
 
-async def call_tool(ctx: CallContext, spec: ToolSpec, arguments: Json, completing: str | None = None) -> Outcome:
+async def call_tool(
+    ctx: CallContext, spec: ToolSpec, arguments: Json, completing: str | None = None, run: Runner = run_tool
+) -> Outcome:
     """Call a tool, a prompt or a resource, or else the completer of its parameter `completing`. It never raises."""
     kind = "completion" if completing else spec.kind
     if spec.has_secret_params:
         ctx.hide_secret_arguments(spec, arguments)
-    return await recorded(ctx, kind, spec.name, arguments, _run_until_done(ctx, spec, completing))
+    return await recorded(ctx, kind, spec.name, arguments, _run_until_done(ctx, spec, completing, run))
 
 
-async def _run_until_done(ctx: CallContext, spec: ToolSpec, completing: str | None) -> Outcome:
+async def _run_until_done(ctx: CallContext, spec: ToolSpec, completing: str | None, run: Runner) -> Outcome:
     """Run the function, and run it again after each answer from the client and if its shell has died."""
     authorize(ctx, spec)
     if not ctx.is_job:  # a job was counted when it was accepted
@@ -82,7 +88,7 @@ async def _run_until_done(ctx: CallContext, spec: ToolSpec, completing: str | No
     dead_shells = 0
     while dead_shells < _MAX_SHELLS:
         try:
-            return await run_tool(ctx, spec, completing)
+            return await run(ctx, spec, completing)
         except ShellGone:
             dead_shells += 1
         except NeedsInput as needed:
@@ -213,5 +219,9 @@ def _report(ctx: CallContext, outcome: Outcome | None, seconds: float) -> None:
             ctx.redactor.mask_json(failure.detail) if failure else ctx.bash_error,  # bash carries on after some errors
             ctx.stderr,
             ctx.job_id,
+            ctx.masked_answers if ctx.elicitation.answers else None,
+            ctx.script,
+            ctx.call_id,
+            ctx.approver,
         )
     )

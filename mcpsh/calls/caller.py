@@ -9,6 +9,7 @@ from mcpsh.base import text
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
 from mcpsh.config.kinds import OWNER
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import ToolSpec
 
 _LOGGED_STDERR = 8000
@@ -101,12 +102,18 @@ class CallRecord(NamedTuple):
     status: int | None
     detail: str | None  # for the operator
     stderr: str
-    job: str | None
+    job: str | None  # that it was accepted as
+    answers: Json | None = None
+    script: LoadedScript | None = None
+    call_id: str | None = None  # for a job, the `id` of the call that made it
+    approver: str | None = None
 
     def write_to(self, log: Log) -> None:
         fields: Json = {self.kind: text.shorten(self.name, 200), "outcome": self.outcome, "ms": self.ms, "id": self.id}
         if self.caller.grant:
             fields |= {"caller": self.caller.name, "caller_name": self.caller.grant.display_name or None}
+        if self.approver:
+            fields["approver"] = self.approver
         if self.is_failure or self.job or self.detail:
             fields["status"] = self.status if self.is_failure else None
             fields["detail"] = f"as the job {self.job}" if self.job else self.detail

@@ -70,7 +70,11 @@ class CallContext:
     was_lost = False  # whether the shell that was to report its status died
     stderr = ""
     bash_error: str | None = None
+    script: LoadedScript | None = None
     job_id: str | None = None  # the job that it was accepted as
+    # These are only for a job.
+    call_id: str | None = None  # the `id` of the call that made it
+    approver: str | None = None
 
     def __init__(
         self,
@@ -95,6 +99,13 @@ class CallContext:
         """The arguments, as a log may have them."""
         masked: Json = self.redactor.mask_json(self.arguments)
         return masked | dict.fromkeys(self.secret_arguments, MASK) if self.secret_arguments else masked
+
+    @property
+    def masked_answers(self) -> Json:
+        """The answers so far by their questions' names, as a log may have them. One that was declined is None."""
+        return {
+            each.key: self.redactor.mask(each.value) if each.accepted else None for each in self.elicitation.answers
+        }
 
     def hide_secret_arguments(self, tool: ToolSpec, arguments: Json) -> None:
         """Mask the `secret` arguments from now on, and the unknown ones, which may be those under a wrong name."""

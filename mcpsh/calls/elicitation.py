@@ -28,7 +28,7 @@ from mcpsh.script.specs import ToolSpec
 MAX_ROUNDS = 50
 LIFETIME_SECONDS = 600  # of an open question
 _MAX_USED_STATES = 100_000
-CONFIRM, ASK = "@confirm", "@ask"
+CONFIRM, ASK, APPROVE = "@confirm", "@ask", "@approve"
 _ELICIT = "elicitation/create"
 # Each method has the client capability that it needs, the params that it needs, and its result's main field.
 _METHODS = {
@@ -86,7 +86,7 @@ class Question:
         if not self._field:
             return jsontext.compact_ascii(response), accepted
         if not accepted:
-            return "", False
+            return response["action"] if self.helper == APPROVE else "", False  # only there do the two differ
         content = response.get("content")
         value = content.get(self.name) if isinstance(content, dict) else None
         schema = self._field.schema
@@ -134,6 +134,7 @@ class Elicitation:
         self.answers: list[Answer] = []
         self.open: dict[str, Question] = {}  # by their keys on the wire
         self.rounds = 0
+        self.call_id: str | None = None  # the id of its first request, which the later ones take over
         self.job: str | None = None  # once the call has become a job, the questions are that job's
 
     def confirm(self, tool: ToolSpec, values: Json) -> None:
@@ -260,6 +261,7 @@ def seal(elicitation: Elicitation, key: bytes, request: Json) -> str:
         "expires": int(time.time()) + LIFETIME_SECONDS,
         "rounds": elicitation.rounds,
         "job": elicitation.job,
+        "id": elicitation.call_id,
         "answers": elicitation.answers,
         "open": {key: [question.helper, question.words] for key, question in elicitation.open.items()},
     }
@@ -281,6 +283,7 @@ def unseal(sealed: str, key: bytes, request: Json) -> tuple[Elicitation, StateId
         raise BadState("has expired")
     elicitation = Elicitation()
     elicitation.rounds, elicitation.job = state["rounds"], state["job"]
+    elicitation.call_id = state.get("id")
     elicitation.answers = [Answer(*fields) for fields in state["answers"]]
     elicitation.open = {key: Question(helper, words) for key, (helper, words) in state["open"].items()}
     return elicitation, StateId(nonce.hex(), state["expires"])

@@ -116,6 +116,8 @@ def call_command(
         async with server.running():
             tool = _find(server.registry, source.name, name, is_prompt)
             method, request = _request(tool, name, pairs, as_json)
+            if scope := tool.approval_scope:
+                terminal.remark(f"{name} waits until another caller who has the scope {scope} approves it", "yellow")
             watching = partial(terminal.progress_display, request.get("name", ""))
             live = terminal.LiveOutput(is_aside=prints_json or bool(tool.output))
             reply = await LocalClient(server, live).converse(method, request, terminal.fill_form, watching)

@@ -12,7 +12,8 @@ from mcpsh.calls.failures import Failed
 from mcpsh.cli import options, running, terminal
 from mcpsh.config.kinds import OWNER
 from mcpsh.config.resolving import Config
-from mcpsh.jobs.record import MAX_OUTPUT_BYTES, line_of
+from mcpsh.jobs.approvals import Approvals
+from mcpsh.jobs.record import MAX_OUTPUT_BYTES, State, line_of
 from mcpsh.server.local_client import LocalClient
 from mcpsh.server.server import McpServer
 
@@ -23,16 +24,22 @@ from mcpsh.server.server import McpServer
 @click.option("--follow", is_flag=True, help="Show the job's output as it comes, and then its result.")
 @click.option("--cancel", is_flag=True, help="Stop the job.")
 @click.option("--purge", is_flag=True, help="Delete the finished jobs, or the one with this ID.")
+@click.option("--approve", is_flag=True, help="Approve the call that waits for that, as the owner.")
+@click.option("--deny", is_flag=True, help="Deny it.")
 @options.configured()
-def jobs_command(config: Config, id: str | None, follow: bool, cancel: bool, purge: bool) -> None:
+def jobs_command(
+    config: Config, id: str | None, follow: bool, cancel: bool, purge: bool, approve: bool, deny: bool
+) -> None:
     """List the background jobs, or show the one with this ID.
 
     Exits with 1 if that job has failed, was lost, or was cancelled by someone else.
     """
-    if (follow or cancel) and not id:
-        raise click.UsageError("--follow and --cancel need a job's ID. Without them, this lists the jobs.")
-    if purge and (follow or cancel):
-        raise click.UsageError("--purge deletes only jobs that have finished. Give it in a command of its own.")
+    if (follow or cancel or approve or deny) and not id:
+        raise click.UsageError(
+            "--follow, --cancel, --approve and --deny need a job's ID. Run this with no flag for a list."
+        )
+    if cancel + purge + approve + deny > 1 or (follow and purge):
+        raise click.UsageError("Give only one of --cancel, --purge, --approve and --deny.")
     options.refuse_a_second_script(id or "")
     server = McpServer(config)
     terminal.show_warnings(server.log, config.settings)
@@ -42,11 +49,15 @@ def jobs_command(config: Config, id: str | None, follow: bool, cancel: bool, pur
             try:
                 if purge:
                     return await _purge(server, id)
+                if id and (approve or deny):
+                    await _decide(server, id, approve)
+                    if not follow:
+                        return True
                 return await _show(server, id, follow, cancel) if id else await _list(server)
             except Failed as failed:
-                if failed.failure.detail:
-                    raise McpshError(failed.failure.detail) from None
-                raise McpshError(f"there is no job {id}", "`mcpsh jobs` with no ID lists them.") from None
+                if failed.failure.code == "resource_not_found":
+                    raise McpshError(f"there is no job {id}", "`mcpsh jobs` with no ID lists them.") from None
+                raise McpshError(failed.failure.detail or failed.failure.messages[0]) from None
 
     with running.logging_to(server.log, config.settings, None):
         sys.exit(0 if running.run(look) else 1)
@@ -73,6 +84,15 @@ async def _purge(server: McpServer, id: str | None) -> bool:
     return True
 
 
+async def _decide(server: McpServer, id: str, is_approved: bool) -> None:
+    approvals = Approvals(server, server.jobs)
+    job = await approvals.find(id, server.owner)
+    if server.audit:
+        server.audit.open()
+    click.echo(await approvals.describe(job))
+    terminal.remark("\t".join(line_of(await approvals.decide(job, server.owner, is_approved))))
+
+
 async def _show(server: McpServer, id: str, follow: bool, cancel: bool) -> bool:
     jobs = server.jobs
     job = await jobs.find(id, server.owner)
@@ -80,6 +100,8 @@ async def _show(server: McpServer, id: str, follow: bool, cancel: bool) -> bool:
         job = await jobs.cancel(job)
     if not (follow or cancel or job.is_final):
         terminal.remark("\t".join(line_of(job)))
+        if job.state == State.PENDING:
+            click.echo(await Approvals(server, jobs).describe(job))
         click.echo(await jobs.output(job, 0, MAX_OUTPUT_BYTES), nl=False)
         click.echo(job.last_line, nl=bool(job.last_line))
         for line in ("--- stderr", job.stderr) if job.stderr else ():

@@ -122,6 +122,7 @@ def tool_help(tool: ToolSpec, command: str, formatter: click.HelpFormatter) -> s
 def _traits_of_tool(tool: ToolSpec) -> list[str]:
     traits = [each for each in _traits_of({"annotations": tool.annotations}) if each in _MAIN_TRAITS]
     traits += ["asks first"] * bool(tool.confirm) + ["job"] * bool(tool.background)
+    traits += ["needs approval"] * bool(tool.approval_scope)
     return traits + [f"needs {' '.join(tool.scopes)}"] * bool(tool.scopes)
 
 

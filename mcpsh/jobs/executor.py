@@ -166,16 +166,24 @@ def request_of(ctx: CallContext, key: str) -> Json:
     values: Json = {"arguments": ctx.arguments, "answers": [answer._asdict() for answer in ctx.elicitation.answers]}
     if ctx.secret_arguments:
         sealed = cipher(os.fsencode(key)).encrypt(jsontext.compact_ascii(values).encode(), ctx.caller.name.encode())
-        values = {"arguments": ctx.masked_arguments, "answers": [], "sealed": sealed.hex()}
+        masked = {"arguments": ctx.masked_arguments, "answers": ctx.redactor.mask_json(values["answers"])}
+        values = {**masked, "sealed": sealed.hex()}
     return {
         **values,
+        "call_id": ctx.id,
         "capabilities": ctx.capabilities,
         "is_model": ctx.is_model,
         "scopes": ctx.caller.grant and sorted(ctx.caller.grant.scopes),
-        "display_name": ctx.caller.display_name,
+        "display_name": ctx.caller.grant.display_name if ctx.caller.grant else "",
         "origin": ctx.server.redactor.mask_json(ctx.caller.origin._asdict()),
         "trace_context": ctx.trace_context,
     }
+
+
+def caller_of(job: Job, request: Json) -> Caller:
+    """Return who made a job, as they were when it was accepted."""
+    grant = Grant(job.caller, frozenset(request["scopes"] or ()), display_name=request["display_name"])
+    return Caller(None if job.caller == OWNER else grant, Origin(**request["origin"]))
 
 
 async def call_as_job(
@@ -228,14 +236,9 @@ class JobContext(CallContext):
         on_shell: Callable[[LoadedScript], None],
     ) -> None:
         job = executor.job
-        grant = (
-            None
-            if job.caller == OWNER
-            else Grant(job.caller, frozenset(request["scopes"]), display_name=request.get("display_name", ""))
-        )
-        caller = Caller(grant, Origin(**request["origin"]))
+        caller = caller_of(job, request)
         super().__init__(server, caller, request["capabilities"], request["is_model"], request["trace_context"])
-        self.id = job.id
+        self.id, self.call_id, self.approver = job.id, request["call_id"], job.approver
         self.elicitation.answers = [Answer(**answer) for answer in request["answers"]]
         self._executor = executor
         self._script = tool.script

@@ -53,8 +53,11 @@ class LocalBackend:
 
     def linked(self, id: str, lock_name: str | None, write: Callable[[], Job]) -> Job:
         """Tie a job to a process's lock, by default ours, and then have `write` make it active."""
+        link = self._folder / f"{id}.lock"
         with self._explained():
-            os.symlink(lock_name or self.own_lock(), self._folder / f"{id}.lock")
+            if link.is_symlink() and not _is_held(link):  # by a server that died while it was starting the job
+                self.unlink(id)
+            link.symlink_to(lock_name or self.own_lock())
         try:
             return write()
         except BaseException:

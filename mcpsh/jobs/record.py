@@ -1,9 +1,10 @@
 """Defines the job record, its state changes and its descriptions. The store applies a change in one transaction.
 
-    queued ─> running ─> completed, cancelled or lost
-      ^  └───────│─────> completed (it never ran) or cancelled
-      └─ asking <┘
+    pending ─> approved ─> queued ─> running ─> completed, cancelled or lost
+                             ^         │
+                             └ asking <┘
 
+Only a call of an `@approve` tool begins as pending. A job can end in any state, without having run.
 A final state never changes, and only the executor that holds a job may report on it. So a worker that froze and was
 given up for lost can do no harm when it comes back.
 """
@@ -22,6 +23,8 @@ MAX_OUTPUT_BYTES = 16 * 2**20  # that are kept of a job while it runs
 
 
 class State(enum.StrEnum):
+    PENDING = enum.auto()  # it waits for approval
+    APPROVED = enum.auto()  # no server has queued it yet
     QUEUED = enum.auto()
     RUNNING = enum.auto()
     ASKING = enum.auto()
@@ -64,6 +67,8 @@ class Job(NamedTuple):
     has_settings: bool = False  # whether `version` covers the settings, which that of 0.2.0 did not
     last_line: str = ""  # of its output, while that line is unfinished
     stderr: str = ""  # the end of it so far
+    approval_scope: str | None = None
+    approver: str | None = None  # who approved or denied it
     lacks_worker: bool = False  # whether no live worker has its version. Each look at the job works this out anew
 
     @property
@@ -80,7 +85,7 @@ class Job(NamedTuple):
 
     @property
     def may_run_again(self) -> bool:
-        return self.is_idempotent and not self.is_cancelling and self.tries < _MAX_TRIES
+        return self.is_idempotent and not (self.is_cancelling or self.approver) and self.tries < _MAX_TRIES
 
     def is_held_by(self, holder: str) -> bool:
         return self.holder == holder and not self.is_final
@@ -154,6 +159,8 @@ def status_of(job: Job) -> str:
     if job.state == State.QUEUED and job.lacks_worker:
         return "waiting for a worker, as none that is running has the same code and settings as the server"
     return {
+        State.PENDING: f"waiting for approval by another caller who has the scope {job.approval_scope}",
+        State.APPROVED: "approved, and waiting for a server to start it",
         State.QUEUED: "waiting for its turn",
         State.RUNNING: "running",
         State.ASKING: "waiting for the user's answer",
@@ -179,6 +186,11 @@ def without_a_result(job: Job) -> Failure:
     advice = "It is safe to call it again." if job.is_idempotent else "Check its state before you call it again."
     message = f"{subject} lost the process that was running it, so its outcome is unknown. {advice}"
     return Failure("job_lost", (message,), unsafe_to_repeat=not job.is_idempotent)
+
+
+def expired(job: Job) -> Failure:
+    message = f"Nobody approved this call of {job.tool} in time, so it did not run. Ask the user how to go on."
+    return Failure("permission_denied", (message,))
 
 
 def outdated(job: Job) -> Failure:

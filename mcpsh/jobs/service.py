@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mcpsh.base import text
+from mcpsh.base import jsontext, text
 from mcpsh.base.errors import McpshError, ShuttingDown, missing_extra
 from mcpsh.base.jsontext import Json
 from mcpsh.base.waiting import uninterrupted
@@ -27,7 +28,7 @@ from mcpsh.jobs.database import CommitUnconfirmed, StoreError
 from mcpsh.jobs.executor import JobExecutor, request_of
 from mcpsh.jobs.local import LocalBackend
 from mcpsh.jobs.process import JobProcess, start_job_process
-from mcpsh.jobs.record import NO_CALLER, UNFINISHED, Job, JobResult
+from mcpsh.jobs.record import NO_CALLER, UNFINISHED, Job, JobResult, State
 from mcpsh.jobs.runner import JobRunner
 from mcpsh.jobs.store import StoreFull, find_output, share_output
 from mcpsh.jobs.versions import shares_limit_with_jobs, slot_of, version_of
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from mcpsh.jobs.postgres import PostgresBackend
 
 _MAX_LISTED = 50
+_MAX_APPROVED_BYTES = 65536
+_WAITING = [state for state in UNFINISHED if state != State.RUNNING]
 _ID = re.compile("(job|out-)[0-9a-f]{16,20}")
 
 
@@ -57,7 +60,7 @@ class JobService:
         folder = where.absolute() if isinstance(where, Path) else config.default_store
         self.backend = _postgres(where) if isinstance(where, str) else LocalBackend(folder)
         self.store = self.backend.store
-        self.watcher = Watcher(self.store, self.backend.settled, server.log)
+        self.watcher = Watcher(self.store, self.settled, server.log)
         self._key = config.secrets.get("state_key") or os.urandom(32).hex()  # for secret arguments
         self.runner = JobRunner(server, self.backend, self.watcher, self._key)
         self._needs_process = isinstance(self.backend, LocalBackend) and not is_detached
@@ -92,16 +95,22 @@ class JobService:
 
     async def submit(self, ctx: CallContext, tool: Tool) -> Job:
         """Return the job for a call that has passed every check, once it is safely stored."""
+        scope = tool.spec.approval_scope
         if not ctx.secret_arguments:
             self._refuse_secrets([ctx.arguments, [answer.value for answer in ctx.elicitation.answers]])
-        elif not (isinstance(self.backend, LocalBackend) or "state_key" in self._config.secrets):
-            raise Failed(not_configured(tool.name, ["MCPSH_STATE_KEY, with which workers decrypt a secret argument"]))
+        elif (scope or not isinstance(self.backend, LocalBackend)) and "state_key" not in self._config.secrets:
+            raise Failed(not_configured(tool.name, ["MCPSH_STATE_KEY, with which a job's secret argument is stored"]))
+        if scope and len(jsontext.compact_digits(ctx.arguments).encode()) > _MAX_APPROVED_BYTES:
+            message = (
+                f"The arguments are over {_MAX_APPROVED_BYTES // 1024} KiB, which is more than an approver can read."
+            )
+            raise Failed(Failure("invalid_input", (f"{message} Send less.",)))
         job = self._new_job(tool, ctx.caller.name)._replace(version=version_of(tool), ttl=self._settings.job_ttl)
-        with _explained(f"{tool.name} did not run"):
+        job = job._replace(state=State.PENDING, approval_scope=scope) if scope else job
+        add = partial(self._add, job, request_of(ctx, self._key), self._settings.max_jobs)
+        with explained(f"{tool.name} did not run"):
             try:
-                return await self.enqueue(
-                    job, tool, partial(self._add, job, request_of(ctx, self._key), self._settings.max_jobs)
-                )
+                return await (self.store.run(add) if scope else self.enqueue(job, tool, add))
             except StoreFull as error:
                 raise Failed(not_started(tool.name, "server_busy", str(error), 10)) from None
             except CommitUnconfirmed as error:
@@ -136,14 +145,15 @@ class JobService:
                 await self._hold_slot(tool, slot)
             return slot.pop_all()
 
-    async def find(self, id: str, caller: Caller) -> Job:
-        """Return a job by its id. Another caller's is as unknown as one that has expired."""
+    async def find(self, id: str, caller: Caller, to_approve: bool = False) -> Job:
+        """Return a job by its id. Another caller's is as unknown as one that has expired, except `to_approve` it."""
 
         def look() -> Job | None:
             job = self.store.get(id) if _ID.fullmatch(id) else None
-            return self.backend.settled([job])[0] if job and self._may_see(caller, job) else None
+            is_request = job and to_approve and job.approval_scope and job.script in self.script_names()
+            return self.settled([job])[0] if job and (is_request or self._may_see(caller, job)) else None
 
-        with _explained():
+        with explained():
             if job := await self.store.run(look):
                 return job
         message = f"There is no job {text.quoted(id)}; it may have expired. Find the ids with mcpsh_jobs."
@@ -154,33 +164,43 @@ class JobService:
 
         def look() -> list[Job]:
             jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, _MAX_LISTED)
-            return self.backend.settled([job for job in jobs if self._may_see(caller, job)])
+            return self.settled([job for job in jobs if self._may_see(caller, job)])
 
-        with _explained():
+        with explained():
             return await self.store.run(look)
 
     async def count_by_state(self) -> Counter[str]:
         """Return how many jobs are in each state that is not final."""
-        with _explained():
+        with explained():
             jobs = [job for job in await self.store.run(self.sweep) if job.caller != NO_CALLER]
         return Counter({str(state): sum(job.state == state for job in jobs) for state in UNFINISHED})
 
     async def cancel(self, job: Job) -> Job:
-        with _explained():
+        with explained():
             return await self.store.run(self.store.change, job.id, record.cancelled) or job
+
+    async def callers_with_waiting_jobs(self) -> set[str]:
+        with explained():
+            return await self.store.run(self.store.callers_in, self.script_names(), _WAITING)
+
+    async def cancel_waiting(self, caller: str) -> list[Job]:
+        """Cancel all of a caller's jobs that are not running, and return them."""
+        with explained():
+            waiting = await self.store.run(self.store.in_states, self.script_names(), _WAITING)
+        return [await self.cancel(job) for job in waiting if job.caller == caller]
 
     async def answer(self, job: Job, responses: Mapping[str, Json]) -> None:
         self._refuse_secrets(dict(responses))
-        with _explained():
+        with explained():
             await self.store.run(self.store.change, job.id, partial(record.answered, responses))
 
     async def use_state(self, state: StateId, name: str) -> bool:
         """Mark the `requestState` of a call of `name` as used, for all who share the store. False if it was before."""
-        with _explained(f"{name} did not run"):
+        with explained(f"{name} did not run"):
             return await self.store.run(self.store.use_state, state.nonce, state.expires)
 
     async def result(self, job: Job) -> JobResult:
-        with _explained():
+        with explained():
             stored = await self.store.run(self.store.document, job.id, "result")
         if not stored:
             raise Failed(Failure("resource_not_found", (f"The result of job {job.id} has just expired.",)))
@@ -189,14 +209,14 @@ class JobService:
     async def output(self, job: Job, offset: int, size: int) -> bytes:
         """Return a part of the output that a job had when it was read."""
         size = min(size, job.output_size - offset)
-        with _explained():
+        with explained():
             return await self.store.run(self.store.read, job.id, offset, size) if size > 0 else b""
 
     def find_output(self, id: str, caller: str) -> Readable:
         """Return an output that the store keeps, for mcpsh_read. This blocks, and raises Expired."""
         if not _ID.fullmatch(id):
             raise Expired
-        with _explained():
+        with explained():
             return find_output(self.store.database, id, caller)
 
     async def share(self, output: Readable, caller: Caller) -> None:
@@ -207,9 +227,24 @@ class JobService:
             message = "other replicas cannot read this output"
             self._server.log.write(logging.WARNING, message, id=output.id, detail=str(error))
 
+    def settled(self, jobs: list[Job]) -> list[Job]:
+        """Return the jobs, after ending those whose processes are gone and requests that have expired. This blocks."""
+
+        def expire(job: Job) -> Job:
+            is_over = job.state in (State.PENDING, State.APPROVED) and time.time() > job.updated + job.ttl
+            return job._replace(state=State.COMPLETED) if is_over else job
+
+        def settle(job: Job) -> Job:
+            if expire(job) is job:
+                return job
+            failure = record.outdated(job) if job.approver else record.expired(job)
+            return self.store.change(job.id, expire, JobResult(failure)) or job
+
+        return list(map(settle, self.backend.settled(jobs)))
+
     def sweep(self) -> list[Job]:
-        """Return the jobs that were not over, after dealing with those whose processes are gone. This blocks."""
-        return self.backend.settled(self.store.in_states(self.script_names(), UNFINISHED))
+        """Return the jobs that were not over, once they are settled. This blocks."""
+        return self.settled(self.store.in_states(self.script_names(), UNFINISHED))
 
     async def close(self) -> None:
         if self._process:
@@ -294,7 +329,7 @@ class JobService:
 
 
 @contextmanager
-def _explained(what: str = "The job cannot be reached") -> Iterator[None]:
+def explained(what: str = "The job cannot be reached") -> Iterator[None]:
     """Turn a fault of the store into a failure that a model can act on."""
     try:
         yield

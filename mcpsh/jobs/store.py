@@ -111,6 +111,14 @@ class Store:
         with self.database.transaction(writes=False) as run:
             return _in_states(run, scripts, states)
 
+    def callers_in(self, scripts: Collection[str], states: Collection[State]) -> set[str]:
+        """Return the callers who have a job in one of these states."""
+        with self.database.transaction(writes=False) as run:
+            query = (
+                f"SELECT DISTINCT caller FROM mcpsh_jobs WHERE script IN {_list(scripts)} AND state IN {_list(states)}"
+            )
+            return {caller for (caller,) in run(query, *scripts, *states)} - {NO_CALLER}
+
     def document(self, id: str, name: str) -> Json | None:
         """Return a job's `request` or its `result`."""
         data = self.read(f"{id}.{name}", 0, MAX_BYTES)

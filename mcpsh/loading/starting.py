@@ -28,7 +28,7 @@ _INTERACTIVE = ("VISUAL", "_EDITOR", "_PAGER", "MANPAGER")  # these would outran
 _NOT_RUN_FIX = (
     f"{NO_TOOLS_FIX}. If its tools come from code that is only known when it runs, add the line `# @server NAME`."
 )
-_JOB_TAG = "@(?i:background)"
+_JOB_TAG = "@(?i:background|approve)"
 _TOOL_FUNCTION = r"(?:\b|\\n)tool_\S*\s*\(\s*\)|\bfunction\s+[\"']?tool_"
 
 

@@ -5,7 +5,7 @@ not taken as one, is an error. Prose that mentions a guard goes in backticks.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -40,6 +40,7 @@ class Guard(NamedTuple):
 CONFIRM = Guard("confirm", "(?!/)", ("this @confirm belongs to no function", _ABOVE_A_FUNCTION))
 PRIVATE = Guard("private", "(?!/)", ("this @private belongs to no function", _ABOVE_A_FUNCTION))
 ASK = Guard("ask", r"\s+\w+\s+(?:str|int|num|float|bool)", ("this @ask belongs to no function", _ABOVE_A_FUNCTION))
+APPROVE = Guard("approve", "(?!/)", ("this @approve belongs to no function", _ABOVE_A_FUNCTION))
 SCOPE = Guard(
     "scope",
     r""":?[ \t]+["']?\w""",  # but not npm's @scope/name
@@ -100,7 +101,7 @@ def find_lost(
 
 def find_unread_tags(source: SourceFile, line: int, block: Block | None) -> Iterator[Diagnostic]:
     """Yield an error for each tag, other than a guard, that would miss the function on a line."""
-    guards = {guard.name for guard in (CONFIRM, PRIVATE, ASK, SCOPE, SANDBOX)}
+    guards = {guard.name for guard in (CONFIRM, PRIVATE, ASK, APPROVE, SCOPE, SANDBOX)}
     for other in source.blocks_cut_off_from(line):
         dropped = [tag for tag in other.tags if tag.is_ours and tag.name not in tags.SERVER_TAGS]
         if dropped and not other.has_any(guards):
@@ -143,13 +144,13 @@ def refuse_sandbox_tags(source: SourceFile, honoured: Collection[int] = ()) -> N
         raise ScriptError(diagnostic)
 
 
-def in_legacy_server(sources: Iterable[SourceFile]) -> Iterator[Diagnostic]:
-    """Yield an error for each `@scope` in a legacy server, whose comments are not read."""
-    guard = SCOPE._replace(misplaced=(SCOPE.misplaced[0], "Port it with `mcpsh migrate`, and tag the new script."))
-    for source in sources:
-        yield from find_lost(
-            source, guard, {tag.where.line for block in source.blocks_with("private") for tag in block.tags}
-        )
+def in_legacy_server(sources: Collection[SourceFile]) -> Iterator[Diagnostic]:
+    """Yield an error for each `@scope` and `@approve` in a legacy server, whose comments are not read."""
+    for guard in (SCOPE, APPROVE):
+        unread = f"this @{guard.name} would guard nothing", "Port it with `mcpsh migrate`, and tag the new script."
+        for source in sources:
+            private = {tag.where.line for block in source.blocks_with("private") for tag in block.tags}
+            yield from find_lost(source, guard._replace(misplaced=unread), private)
 
 
 def _is_meant(guard: Guard, found: re.Match[str]) -> bool:

@@ -198,7 +198,7 @@ class _ScriptReader:
                 [*served, *filter(source.is_above_a_function, source.blocks_with("confirm", "private", "ask"))]
             )
             in_place |= {where.line for name, (where, _) in here.items() if name not in self._served}
-            for guard in (guards.CONFIRM, guards.PRIVATE, guards.ASK):
+            for guard in (guards.CONFIRM, guards.PRIVATE, guards.ASK, guards.APPROVE):
                 yield from guards.find_lost(source, guard, in_place, _lines(served))
         for name, (where, block) in here.items():
             is_meant = name in self._served or name.startswith(("prompt_", "resource_"))

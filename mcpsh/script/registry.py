@@ -55,8 +55,15 @@ CANCEL_TOOL = _tool(
     "id string The job's id",
 )
 JOBS_TOOL = _tool("mcpsh_jobs", "List jobs", "List your latest background jobs: id, tool, start and state.", _READS)
+APPROVE_TOOL = _tool(
+    "mcpsh_approve",
+    "Approve or deny a call",
+    "Ask the user to approve or deny another caller's request, which mcpsh_jobs lists. The user decides, and not you.",
+    {"destructiveHint": True, "openWorldHint": False},
+    "id string The request's id",
+)
 JOB_TOOLS = {tool.name: tool for tool in (WAIT_TOOL, CANCEL_TOOL, JOBS_TOOL)}
-BUILTIN_NAMES = {READ_TOOL.name, *JOB_TOOLS}
+BUILTIN_NAMES = {READ_TOOL.name, APPROVE_TOOL.name, *JOB_TOOLS}
 
 
 class NameClash(ScriptError):
@@ -94,7 +101,9 @@ class Registry:
                     fix = twice if is_a_copy else _FIXES[entry.kind]
                     clashes.append(Diagnostic(spec.locate(entry.where), cause, fix))
         self.background = [tool for tool in self.tools.values() if tool.background]
-        for name in JOB_TOOLS.keys() & self.tools.keys() if self.background else ():
+        self.approval_scopes = sorted({tool.approval_scope for tool in self.background if tool.approval_scope})
+        ours = {*JOB_TOOLS, *[APPROVE_TOOL.name] * bool(self.approval_scopes)}
+        for name in ours & self.tools.keys() if self.background else ():
             cause = f"{name} is the name of mcpsh's own tool, which a server with a @background tool needs"
             where = specs[self._origins["tool", name]].locate(self.tools[name].where)
             clashes.append(Diagnostic(where, cause, "Rename it."))

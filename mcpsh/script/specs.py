@@ -94,6 +94,7 @@ class ToolSpec(NamedTuple):
     reports_lines: bool = False  # as progress
     icons: tuple[Json, ...] = ()
     background: Literal["optional", "required"] | None = None  # whether its client must take a task
+    approval_scope: str | None = None  # another caller who has it must approve each call
     job_wait: float | None = None  # how long its call waits before it gives a handle, in place of --job-wait
     asks: tuple[tuple[str, ...], ...] = ()  # the words of each `@ask`, as `mcp_ask` would be given them
     # Our own bash, evaluated in place of the call. It finds that in $__mcpsh_wrapped and $__mcpsh_wrapped_argument.

@@ -208,6 +208,15 @@ def _background_tag(draft: Draft, tag: Tag) -> None:
     draft.set(background=found[1] or found[3] or "optional", job_wait=wait)
 
 
+def _approve_tag(draft: Draft, tag: Tag) -> None:
+    if len(tag.before_remark.replace(",", " ").split()) != 1:
+        raise ParseError("@approve takes one scope", "Write @approve SCOPE. A remark may follow # or (.")
+    if draft.tool.kind != "tool":
+        raise ParseError("only a tool can wait for approval", "Remove @approve.")
+    [scope] = kinds.parse_scopes(tag.before_remark)
+    draft.set(approval_scope=scope, background=draft.tool.background or "optional", job_wait=0.0)
+
+
 def _ask_tag(draft: Draft, tag: Tag) -> None:
     name, kind, rest = [*tag.text.split(None, 2), "", "", ""][:3]
     keys, message = params.split_keys(rest, params.QUESTION_KEYS)
@@ -453,6 +462,7 @@ TAGS = {
     "complete": TagRule(_FUNCTION, _complete_tag, repeats=True),
     "ask": TagRule(_FUNCTION, _ask_tag, repeats=True, has_prose=True),
     "background": TagRule(_FUNCTION, _background_tag),
+    "approve": TagRule(_FUNCTION, _approve_tag),
     "ok-status": TagRule(_FUNCTION, _ok_status_tag, repeats=True),
     "progress": TagRule(_FUNCTION, _progress_tag),
 }
@@ -471,6 +481,7 @@ _OTHER_NAMES = {
     "require": "requires",
     "environment": "env",
     "confirmation": "confirm",
+    "approval": "approve",
 }
 
 

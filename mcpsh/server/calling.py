@@ -7,13 +7,13 @@ from mcpsh.base.jsontext import Json
 from mcpsh.calls import elicitation, failures
 from mcpsh.calls.agents import without_added
 from mcpsh.calls.arguments import as_word
-from mcpsh.calls.call import Accepted, audit, call_tool, recorded, refuse
+from mcpsh.calls.call import Accepted, Runner, audit, call_tool, recorded, refuse, run_tool
 from mcpsh.calls.elicitation import Elicitation
 from mcpsh.calls.failures import Failed, Failure, Success
 from mcpsh.calls.paging import Budget
 from mcpsh.calls.rendering import block_for, tool_result
 from mcpsh.schema.patterns import MatchTimeout
-from mcpsh.script.registry import READ_TOOL
+from mcpsh.script.registry import APPROVE_TOOL, READ_TOOL
 from mcpsh.script.specs import ToolSpec
 from mcpsh.server import listing
 from mcpsh.server.request import SCOPES_KEY, RecordedError, RequestContext
@@ -96,7 +96,9 @@ async def complete(ctx: RequestContext) -> Json:
     return {"completion": {"values": values[:_MAX_COMPLETIONS], "total": len(values), "hasMore": has_more}}
 
 
-async def _call(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success | Failure | Json:
+async def _call(
+    ctx: RequestContext, tool: ToolSpec, arguments: Json, run: Runner = run_tool
+) -> Success | Failure | Json:
     """Make the call and return its verdict. For a question or a job, return the finished result instead."""
     server = ctx.server
     if ctx.revision.is_stateless and (sealed := ctx.params.get("requestState")) is not None:
@@ -107,7 +109,7 @@ async def _call(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success
             raise RpcError(INVALID_PARAMS, message) from None
         except Failed as failed:
             return await refuse(ctx, tool.kind, tool.name, failed.failure)
-    outcome = Accepted(ctx.elicitation.job) if ctx.elicitation.job else await call_tool(ctx, tool, arguments)
+    outcome = Accepted(ctx.elicitation.job) if ctx.elicitation.job else await call_tool(ctx, tool, arguments, run=run)
     for output in ctx.spooled if server.shares_output else ():
         await server.jobs.share(output, ctx.caller)
     if isinstance(outcome, Success):
@@ -128,6 +130,7 @@ async def _call(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success
         result = await jobs.result_for_call(ctx, outcome.job_id)
         ctx.elicitation.job = outcome.job_id  # a retry must find this job, and not start another
     if "inputRequests" in result:
+        ctx.elicitation.call_id = ctx.id
         result["requestState"] = elicitation.seal(ctx.elicitation, server.state_key, _subject(ctx, tool, arguments))
     return result
 
@@ -138,11 +141,16 @@ async def _resume(ctx: RequestContext, tool: ToolSpec, arguments: Json, sealed: 
     # A state that names a job starts nothing, and the job itself takes each of its answers only once.
     if not ctx.elicitation.job and not await ctx.server.use_state(state, tool.name):
         raise elicitation.BadState("has been used already, so its call may have run")
+    ctx.id = ctx.elicitation.call_id or ctx.id
     await ctx.elicitation.take_responses(ctx.params.get("inputResponses") or {})
 
 
 async def _call_builtin(ctx: RequestContext, tool: ToolSpec, arguments: Json) -> Success | Failure | Json:
     """Call one of mcpsh's own tools, which need no script."""
+    if tool is APPROVE_TOOL:
+        from mcpsh.server.approving import run_approve
+
+        return await _call(ctx, tool, arguments, run_approve)
     if tool is not READ_TOOL:
         from mcpsh.server import jobs
 

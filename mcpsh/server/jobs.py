@@ -18,12 +18,15 @@ from mcpsh.calls.rendering import tool_result
 from mcpsh.jobs.record import MAX_OUTPUT_BYTES, Job, State, line_of, status_of, timestamp, without_a_result
 from mcpsh.script.registry import CANCEL_TOOL, JOBS_TOOL, WAIT_TOOL
 from mcpsh.script.specs import ToolSpec
+from mcpsh.server.approving import list_requests
 from mcpsh.server.request import RequestContext
 from mcpsh.wire import jsonrpc
 from mcpsh.wire.jsonrpc import RpcError
 from mcpsh.wire.protocol import TASKS
 
 _TASK_STATUSES = {
+    State.PENDING: "working",
+    State.APPROVED: "working",
     State.QUEUED: "working",
     State.RUNNING: "working",
     State.ASKING: "input_required",
@@ -57,7 +60,8 @@ async def call_job_tool(ctx: RequestContext, tool: ToolSpec, given: Json) -> Jso
         values = arguments.bind(tool, given).values
         if tool is JOBS_TOOL:
             lines = ["  ".join(line_of(job)) for job in await jobs.latest(ctx.caller)]
-            return Success("\n".join(lines) or "There are no jobs.", [])
+            requests = await list_requests(ctx) if ctx.server.registry.approval_scopes else ""
+            return Success("\n\n".join(filter(None, ["\n".join(lines), requests])) or "There are no jobs.", [])
         job = await jobs.find(values["id"], ctx.caller)
         if tool is CANCEL_TOOL:
             return Success(await _cancel(ctx, job), [])

@@ -7,7 +7,7 @@ from functools import partial
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
 from mcpsh.schema import publishing
-from mcpsh.script.registry import JOB_TOOLS, READ_TOOL, Registry
+from mcpsh.script.registry import APPROVE_TOOL, JOB_TOOLS, READ_TOOL, Registry
 from mcpsh.script.specs import ToolSpec
 from mcpsh.server.request import RequestContext
 from mcpsh.wire.jsonrpc import INVALID_PARAMS, RpcError
@@ -68,14 +68,16 @@ def tools(ctx: RequestContext) -> Json:
     specs = [
         tool._replace(output=None) if tool.background and not ctx.takes_tasks else tool
         for tool in (*_listed(ctx, "tools"), *builtin_tools(ctx).values())
+        if tool is not APPROVE_TOOL or ctx.server.may_approve(ctx.caller)
     ]
     return _page(ctx, "tools", specs, partial(_tool, is_model=ctx.is_model))
 
 
 def builtin_tools(ctx: RequestContext) -> dict[str, ToolSpec]:
-    """Return those of mcpsh's own tools that this client gets."""
+    """Return those of mcpsh's own tools that this client can call."""
     for_jobs = JOB_TOOLS if ctx.server.has_jobs_for(ctx.caller) else {}
-    return for_jobs | ({READ_TOOL.name: READ_TOOL} if ctx.is_model else {})
+    for_approvals = {APPROVE_TOOL.name: APPROVE_TOOL} if ctx.server.registry.approval_scopes else {}
+    return for_jobs | for_approvals | ({READ_TOOL.name: READ_TOOL} if ctx.is_model else {})
 
 
 def prompts(ctx: RequestContext) -> Json:

@@ -65,7 +65,9 @@ class McpServer(Services):
         self.on_lingering: Callable[[], None] = lambda: None  # called when nothing but jobs keeps it from exiting
         self._config = config
         self._is_detached = is_detached
+        self._is_serving = False
         self._waits_for_jobs = True
+        self._job_duties: asyncio.Task[None] | None = None
         self._used_states = UsedStates()
         self._jobs: JobService | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -104,6 +106,7 @@ class McpServer(Services):
                 self.tracing = start_tracing(self._config.environment, self.registry, self.log)
                 if self.registry.background and not self._is_detached:
                     await self.jobs.prepare()
+                self._start_job_duties()
             if self.settings.watch:
                 from mcpsh.loading.watching import reload_on_change
 
@@ -176,7 +179,10 @@ class McpServer(Services):
         return [tool for tool in self.registry.lists[name].values() if who.is_shown(tool)]
 
     def has_jobs_for(self, who: Caller) -> bool:
-        return who.sees_all_jobs or any(map(who.is_shown, self.registry.background))
+        return who.sees_all_jobs or any(map(who.is_shown, self.registry.background)) or self.may_approve(who)
+
+    def may_approve(self, who: Caller) -> bool:
+        return any(who.has([scope]) or who.steps_up for scope in self.registry.approval_scopes)
 
     def offers(self, needed: str, is_model: bool) -> bool:
         """Return whether it offers a list, or `tasks`. Some agents take -32601 for a list as a failed server."""
@@ -259,10 +265,22 @@ class McpServer(Services):
             for other in (other for mount, other in list(specs.items()) if mount is not waiting):
                 specs[waiting] = specs[waiting].without_names_of(other)
         self._set_registry(list(specs.values()))
+        if self._is_serving and self.registry.background != old.background:
+            self._start_job_duties()
         for name in self.registry.changed_since(old):
             self.announce(name)
             for mount in self.mounts:
                 mount.on_names_changed()
+
+    def _start_job_duties(self) -> None:
+        self._is_serving = True
+        if self.registry.approval_scopes or (self.registry.background and self.settings.callers):
+            from mcpsh.server import job_duties
+
+            job_duties.warn_of_approvers(self, self.authority)
+            self._job_duties = self._job_duties or self.spawn(
+                job_duties.look_after_jobs(self, self.jobs, self.authority)
+            )
 
     def _warn_of_names(self) -> None:
         tools = self.registry.tools

@@ -39,15 +39,15 @@ class Audit:
     def before(self, ctx: CallContext) -> None:
         """Record that a call is about to run. If that fails, raise Failed, so that it does not."""
         try:
-            self._write(self._line(_about(ctx) | {"outcome": "started", "id": ctx.id}))
+            self._write(self._line(_about(ctx) | {"outcome": "started"}))
         except OSError as error:
             message = f"{ctx.name} did not run, because the server cannot write its audit log. Tell the user."
             raise Failed(Failure("not_configured", (message,), f"{self._file.path}: {error.strerror}")) from None
 
     def after(self, record: CallRecord | RequestRecord) -> None:
         if isinstance(record, CallRecord):
-            fields = _about(record) | {"outcome": record.outcome, "ms": record.ms, "id": record.id}
-            fields |= jsontext.present(job=record.job)
+            fields = _about(record) | {"outcome": record.outcome, "ms": record.ms}
+            fields |= jsontext.present(job=record.job, status=record.status)
         else:
             fields = {"caller": record.caller, **record.origin._asdict(), "outcome": record.outcome}
             fields |= jsontext.present(method=record.method, status=record.status, job=record.job, detail=record.detail)
@@ -65,7 +65,7 @@ class Audit:
         return without_tokens(jsontext.compact_ascii(record))
 
     def _write(self, line: str) -> None:
-        """Append a line in one write, so that runners and replicas can share the file."""
+        """Append a line in one write, so that workers and replicas can share the file."""
         descriptor = self._file.descriptor()
         data = memoryview(b"\n" * (self._may_be_torn and self._ends_in_mid_line()) + line.encode() + b"\n")
         self._may_be_torn = True
@@ -84,5 +84,20 @@ class Audit:
 
 def _about(call: CallContext | CallRecord) -> Json:
     caller = call.caller
-    arguments = call.masked_arguments if isinstance(call, CallContext) else call.arguments
-    return {"caller": caller.name, **caller.origin._asdict(), call.kind: call.name, "arguments": arguments}
+    arguments, answers = (
+        (call.masked_arguments, call.masked_answers)
+        if isinstance(call, CallContext)
+        else (call.arguments, call.answers)
+    )
+    who = {"caller": caller.name, **jsontext.present(caller_name=caller.grant and (caller.grant.display_name or None))}
+    fields = {
+        **who,
+        **caller.origin._asdict(),
+        call.kind: call.name,
+        "arguments": arguments,
+        "id": call.call_id or call.id,
+    }
+    script = call.script and call.script.fingerprint
+    return fields | jsontext.present(
+        answers=answers or None, approver=call.approver, script=script, job=call.call_id and call.id
+    )

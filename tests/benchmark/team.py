@@ -19,7 +19,7 @@ from tests.support.servers import eventually
 from tests.support.team import Issuer, token_of, write_callers
 
 ROUNDS, BATCHES, BATCH, FLOOD_WIDTH = 5, 30, 20, 200
-CANCELLATIONS = 9
+CANCELLATIONS, REQUESTS = 9, 1000
 MAX_COST, MAX_ADDED_MS = 1.15, 300
 BY_CLAIMS, MAX_COST_BY_CLAIMS = "OAuth, 100 rules on claims and audit", 1.2
 RULES = "".join(
@@ -58,6 +58,26 @@ def costs(folder, issuer):
                 for name, (_, token) in kinds.items():
                     calls[name] += servers[name].run(echoes(BATCH), token=token)
     return [(name, median(each), median(each) / median(calls["No token"])) for name, each in calls.items()]
+
+
+def beside_requests(folder):
+    """Return the median call with none and with many requests that wait for approval, and the processes that they add."""
+    (script := folder / "approving.sh").write_text(f"{SCRIPT}\n# @approve ops\ntool_deploy() {{ :; }}\n")
+    flags = "--callers", folder / "callers.toml", "--max-jobs", str(REQUESTS)
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(HttpServer([MCPSH, "serve", script, *flags, "--store", folder / name, "--http"]))
+            for name in ("none", "many")
+        ]
+        connection = servers[1].connect()
+        for number in range(REQUESTS):
+            servers[1].send(connection, number, "deploy", {}, token_of("ada"))
+            assert b"waiting for approval" in connection.getresponse().read()
+        calls = [[], []]
+        for _ in range(ROUNDS * BATCHES):
+            for server, times in zip(servers, calls, strict=True):
+                times += server.run(echoes(BATCH), token=token_of("bob"))
+        return *map(median, calls), len(servers[1].tree()) - len(servers[0].tree())
 
 
 @contextmanager
@@ -102,6 +122,7 @@ def main():
         write_callers(folder / "callers.toml", ada="", bob="")
         (folder / "rules.toml").write_text(RULES)
         added = costs(folder, issuer)
+        approving = beside_requests(folder)
         naps, quick = [NAP] * 50_000, list(echoes(100_000))
         measures = {
             "Another caller's echo": partial(calls_of_another, quick[:200]),
@@ -114,6 +135,7 @@ def main():
             for what, measure in measures.items()
         ]
     print_table(["Server", "Median call, ms", "Times plain"], added)
+    print_table(["A call, ms", f"Beside {REQUESTS} requests for approval, ms", "Processes added"], [approving])
     print_table(["The flood", "Measure", "Alone, ms", "During the flood, ms"], slowed)
     is_costly = any(times > (MAX_COST_BY_CLAIMS if name == BY_CLAIMS else MAX_COST) for name, _, times in added)
     sys.exit(is_costly or any(row[3] - row[2] > MAX_ADDED_MS for row in slowed))

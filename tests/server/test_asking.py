@@ -202,7 +202,7 @@ def test_an_open_question_holds_no_slot_and_ends_with_the_input():
 def test_replicas_with_different_tokens_hand_over_the_users_own_answer(answer):
     call = {
         "name": "run",
-        "arguments": {"code": 'mcp_ask x "$KIT_SECRET?"; mcp_ask y Q; printf %s "$x" | od -An -v -tx1'},
+        "arguments": {"code": 'mcp_ask x "$KIT_SECRET?"; mcp_ask y Q; printf %s "$x" | od -An -v -tu1'},
     }
     one, two = ({"MCPSH_STATE_KEY": "a shared signing key", "MCPSH_TOKEN": f"token-of-{n}"} for n in ("one", "two"))
     with Stdio(KIT, env=one) as first, Stdio(KIT, env=two) as second:
@@ -211,7 +211,7 @@ def test_replicas_with_different_tokens_hand_over_the_users_own_answer(answer):
             "requestState"
         ]
         result = second.result("tools/call", **call, inputResponses={"y": accept(y="")}, requestState=state)
-    assert bytes.fromhex(result.text).decode() == answer
+    assert bytes(map(int, result.text.split())).decode() == answer
 
 
 @pytest.mark.parametrize("response", [{"action": "accept"}, accept()])

@@ -1,5 +1,6 @@
 """The audit log, and the rotation of both logs."""
 
+import hashlib
 import json
 import os
 import resource
@@ -51,8 +52,9 @@ def test_a_call_is_recorded_before_it_runs_and_when_it_ends(server, news, revisi
     assert first | {"time": "", "id": ""} == {
         "time": "", "caller": "ada", "address": "127.0.0.1", "forwarded_for": "192.0.2.7", "client": "test", "tool": "run",
         "arguments": {"code": "tail -1 audit; exit 3 # ***"}, "outcome": "started", "id": "",
+        "script": hashlib.sha256(TEAM.read_bytes()).hexdigest(),
     }  # fmt: skip
-    assert last == first | {"time": last["time"], "outcome": "tool_error", "ms": last["ms"]}
+    assert last == first | {"time": last["time"], "outcome": "tool_error", "ms": last["ms"], "status": 3}
     assert (server.site / "audit").stat().st_mode & 0o777 == 0o600
 
 
@@ -76,7 +78,7 @@ def test_a_function_that_is_replayed_has_one_first_record(server, news):
     assert [each["outcome"] for each in news()] == ["started", "ok"]
 
 
-def test_a_job_is_recorded_by_its_server_and_by_its_runner(server, news):
+def test_a_job_is_recorded_under_the_id_of_its_call(server, news):
     ada = server.caller("ada", capabilities=TAKES_TASKS)
     id = ada.call("job", code="hold job")["taskId"]
     eventually((server.site / "job.pid").exists)
@@ -84,11 +86,9 @@ def test_a_job_is_recorded_by_its_server_and_by_its_runner(server, news):
     eventually(lambda: ada.result("tasks/get", taskId=id)["status"] == "cancelled")
     seen = news()
     assert {(each["caller"], each["address"], each["client"]) for each in seen} == {("ada", "127.0.0.1", "test")}
-    assert [each["outcome"] for each in seen if each.get("id") == id] == ["started", "cancelled"]
-    assert [(each["outcome"], each.get("method")) for each in seen if each.get("job") == id] == [
-        ("accepted", None),
-        ("ok", "tasks/cancel"),
-    ]
+    of_call = [(each["outcome"], each.get("job")) for each in seen if each.get("id") == seen[0]["id"]]
+    assert sorted(of_call[1:]) == [("accepted", id), ("cancelled", id), ("started", id)]
+    assert [(each["outcome"], each["job"]) for each in seen if each.get("method") == "tasks/cancel"] == [("ok", id)]
 
 
 @given(st.text(st.characters(codec=None) | st.sampled_from('\n\r"\\}{\u2028\x85\ud800'), max_size=30))

@@ -166,7 +166,7 @@ class Server:
         return eventually(lambda: next((r for r in reversed(self.log()) if fields.items() <= r.items()), None))
 
     def record_of(self, result):
-        return self.logged(message="call", id=result.failure["correlationId"])
+        return self.logged(message="call", id=result.failure["correlationId"], outcome=result.code)
 
     def message(self, method, **params):
         if self.revision == STATELESS:
