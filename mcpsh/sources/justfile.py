@@ -197,7 +197,7 @@ def _place_of(one: Declared, declared: list[Declared], recipe: _Recipe) -> Place
     return max((place for name, place in _places(recipe, arguments) if name == one.name), default=Place.DATA)
 
 
-def _places(recipe: _Recipe, arguments: list[Forms], callers: tuple[Task, ...] = ()) -> Iterator[tuple[str, Place]]:
+def _places(recipe: _Recipe, arguments: list[Forms]) -> Iterator[tuple[str, Place]]:
     """Yield each place that the marks in a recipe's arguments reach, in it or in the recipes that it runs."""
     if not marked(form for each in arguments for form in each):
         return
@@ -208,17 +208,14 @@ def _places(recipe: _Recipe, arguments: list[Forms], callers: tuple[Task, ...] =
         if each["default"] is not None and not marked(values[each["name"]]):
             values[each["name"]] += _forms(each["default"], values, recipe)
     for needed, expressions in _dependencies(recipe):
-        yield from _places(needed, [_forms(each, values, recipe) for each in expressions], callers)
+        yield from _places(needed, [_forms(each, values, recipe) for each in expressions])
     for expression in (*recipe.attribute("env"), *recipe.attribute("working-directory")):
         yield from ((name, Place.CODE) for name in marked(_forms(["call", "", expression], values, recipe)))
     scripts, everything = _scripts(recipe, values), marked(form for forms in values.values() for form in forms)
     is_shell = templates.SHELL.fullmatch(_interpreter(recipe))
     foreign = (script.partition("\n")[0] for script in scripts if script.startswith("#!")) if is_shell else scripts
     yield from ((name, Place.CODE) for name in marked(foreign))
-    plain = [
-        _CALL.sub(lambda call: f"x{call[2]}" if _is_harmless(call, recipe, callers) else call[0], each)
-        for each in scripts
-    ]
+    plain = [_CALL.sub(lambda call: f"x{call[2]}" if _is_harmless(call, recipe) else call[0], each) for each in scripts]
     yield from ((name, Place.TEMPLATE) for name in everything if plain != scripts)  # the other recipe may paste it
     # An exported or positional parameter is a variable of the shell too.
     exported = (each for each in recipe.dumped["parameters"] if each["export"] or recipe.module["settings"]["export"])
@@ -228,9 +225,9 @@ def _places(recipe: _Recipe, arguments: list[Forms], callers: tuple[Task, ...] =
         yield from ((each, place) for each in (everything if is_positional else variables.get(name, [name])))
 
 
-def _is_harmless(call: re.Match[str], recipe: _Recipe, callers: tuple[Task, ...]) -> bool:
+def _is_harmless(call: re.Match[str], recipe: _Recipe) -> bool:
     """Return whether no argument of a `just RECIPE …` could be run as code, or be taken for one more recipe."""
-    if not (called := recipe.named(call[1])) or called.task in callers:
+    if not (called := recipe.named(call[1])):
         return False
     own, words = called.dumped["parameters"], re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", call[2])
     takes_many, may_give_many = (
@@ -238,8 +235,11 @@ def _is_harmless(call: re.Match[str], recipe: _Recipe, callers: tuple[Task, ...]
     )
     if not takes_many and (may_give_many or len(words) > len(own)):
         return False
-    places = _places(called, [[mark("any", Place.TEMPLATE)]] * len(own), (*callers, called.task))
-    return all(place < Place.CODE for name, place in places if name == "any")
+    if "is_harmless" not in called.dumped:  # work it out once
+        called.dumped["is_harmless"] = False  # it may call itself
+        places = _places(called, [[mark("*", Place.TEMPLATE)]] * len(own))
+        called.dumped["is_harmless"] = all(place < Place.CODE for name, place in places if name == "*")
+    return bool(called.dumped["is_harmless"])
 
 
 def _scripts(recipe: _Recipe, values: Mapping[str, Forms]) -> list[str]:
