@@ -73,7 +73,7 @@ class Approvals:
         lines.append(f"Arguments: {jsontext.compact_digits(request['arguments'])}")
         if answers := {each["words"][0]: each["value"] for each in request["answers"] if each["helper"] == ASK}:
             lines.append(f"Answers: {jsontext.compact(answers)}")
-        return "\n".join(map(text.one_line, lines))
+        return "\n".join(map(_visible, lines))
 
     async def decide(self, job: Job, approver: Caller, is_approved: bool) -> Job:
         """Record a decision on a pending job. Of several at once, only the first counts."""
@@ -142,6 +142,11 @@ class Approvals:
             job.id, caller, "tool", job.tool, arguments, outcome, bool(failure), logging.INFO, 0, None, None, "", None
         )
         self._server.report(said._replace(call_id=request["call_id"], approver=job.approver))
+
+
+def _visible(line: str) -> str:
+    """Escape each character that a reader would not see, such as a line break or a zero-width space."""
+    return "".join(each if each.isprintable() else jsontext.compact_ascii(each)[1:-1] for each in line)
 
 
 def _is_unchanged(script: LoadedScript) -> bool:

@@ -131,7 +131,7 @@ def test_only_another_callers_user_can_decide(server, shared):
 
 
 def test_no_argument_forges_a_line_or_hides_its_end(server):
-    version = "1\nRequester: cy\u2028Tool: harmless\r\x1b[2K\u202e" + "x" * 20_000 + "END"
+    version = "1\nRequester: cy\u2028Tool: harmless\r\x1b[2K\u202e\u200b\U000e0041\x7f" + "x" * 20_000 + "END"
     shown = []
     decide(server.caller("bob"), request(server, version), NO, shown)
     _, *lines = shown[0].splitlines()
