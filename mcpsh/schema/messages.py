@@ -61,7 +61,7 @@ def wrong_value(path: Sequence[str | int], value: Any, expected: str) -> Violati
 
 
 def faults_of(errors: Iterable["ValidationError"], noun: str = "parameter") -> list[Violation]:
-    """Convert jsonschema's errors to Faults, without repeats. `noun` is what to call an unknown property."""
+    """Convert jsonschema's errors to Violations, without repeats. `noun` is what to call an unknown property."""
     return list({str(fault): fault for error in errors for fault in _faults(error, noun)}.values())
 
 

@@ -40,14 +40,14 @@ def _unless_prose(string: re.Match[str]) -> str:
 
 
 def looks_legacy(source: SourceFile) -> bool:
-    """A guess, needed before the load to decide whether main guards fire."""
+    """Guess from a script's text whether it uses the legacy SDK. That decides whether its main guards fire."""
     if _has(source, _SETS_TOOL_LIST, _CALLS_MAIN_LOOP, _SOURCES_CORE):
         return True
     return any(map(_has_top_level_sign, islice(plainly_sourced(source), _FILES_TO_TRY)))
 
 
 def plainly_sourced(source: SourceFile) -> Iterator[Path]:
-    """The files that unindented lines source by a path from the script's own folder."""
+    """Yield the files that unindented lines source by a path from the script's own folder."""
     for _, line in source.code:
         if line.startswith(("source ", ". ")) and (found := re.fullmatch(_PLAIN_SOURCE, line)):
             setting = found["folder"].strip("${}") + "="
@@ -68,7 +68,7 @@ def _has_top_level_sign(file: Path) -> bool:
 
 
 def is_legacy(manifest: Manifest, changed_variables: Collection[str], sources: Iterable[SourceFile]) -> bool:
-    """The fact. A wrong "no" would serve functions that were left off the list on purpose."""
+    """Return whether a loaded script uses the legacy SDK. Missing that would serve functions that its list omits."""
     if manifest.takeover or MAIN_LOOP in manifest.functions or TOOLS_VARIABLE in changed_variables:
         return True
     # The script may have set it to just the value that it inherited.
