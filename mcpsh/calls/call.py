@@ -61,7 +61,7 @@ async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> 
             ctx.elicitation.confirm(tool.spec, args.values)
             audit(ctx)
             fetched: dict[str, str] = {}
-            if tool.sandbox or tool.fetched:
+            if tool.sandbox or tool.fetched or script.keeps_state:
                 tool, fetched = await with_rights(ctx, tool, completing)
             with tool.script:
                 run = RunResult(ctx, tool)
@@ -156,18 +156,22 @@ def audit(ctx: CallContext) -> None:
 
 
 async def with_rights(ctx: CallContext, tool: Tool, completing: str | None) -> tuple[Tool, dict[str, str]]:
-    """Return the tool as the shell for its sandbox and caller has it, and the `from=` values that it may see."""
+    """Return the tool as the shell for its sandbox and caller has it, and the variables that depend on the caller."""
+    from mcpsh.script import state  # a plain script does without it
+
     mount = next(each for each in ctx.server.mounts if each.has_loaded(tool.script))
     extras, caller = mount.extras_of(tool.script), ctx.caller
     try:
         values = {
             env.name: await extras.fetch(env, caller.name, caller.display_name, ctx.redactor) for env in tool.fetched
         }
-        script = await extras.script_for(tool, caller.name, values) if tool.sandbox else tool.script
+        folder = state.make_folder(tool.script.declared, caller.name) if tool.script.keeps_state else None
+        script = await extras.script_for(tool, caller.name, values, folder) if tool.sandbox else tool.script
     except McpshError as error:
         raise Failed(failures.not_configured(tool.name, ())._replace(detail=str(error))) from None
     ctx.on_shell(script)
     visible = {name: value for name, value in values.items() if name not in script.withheld}
+    visible |= {"MCP_STATE_DIR": str(folder.path)} if folder else {}
     return (tool if script is tool.script else find_tool(script, tool.spec, completing)), visible
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Container, Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mcpsh.base.errors import McpshError
 from mcpsh.base.redactor import Redactor
@@ -18,6 +18,10 @@ from mcpsh.loading.loader import Loader
 from mcpsh.loading.script import LoadedScript, Tool
 from mcpsh.script.specs import Env, Injection
 from mcpsh.shell.request import HelperMessage
+
+if TYPE_CHECKING:
+    from mcpsh.sandbox.confinement import Sandbox
+    from mcpsh.script.state import StateFolder
 
 T = TypeVar("T")
 MAX_SHELLS = 32  # more exist only while more than this many are running calls
@@ -34,7 +38,7 @@ class ExtraShells:
         self._script = script
         self._loader = loader
         self._on_output = on_output
-        self._own_key = script.sandbox, OWNER, script.sandbox.injections if script.sandbox else (), 0
+        self._own_key = script.sandbox and (script.sandbox, OWNER, script.sandbox.injections, 0, script.sandbox.state)
         self._shells: dict[object, tuple[asyncio.Task[LoadedScript], float]] = {}  # the longest unused first
         self._values: dict[object, asyncio.Task[tuple[str, float]]] = {}  # by command and caller
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -54,7 +58,9 @@ class ExtraShells:
             redactor.remember(value)
         return value
 
-    async def script_for(self, tool: Tool, caller: str, fetched: Mapping[str, str]) -> LoadedScript:
+    async def script_for(
+        self, tool: Tool, caller: str, fetched: Mapping[str, str], state: "StateFolder | None"
+    ) -> LoadedScript:
         """Return the copy of the script in which a caller's call of a sandboxed tool runs. Raises McpshError."""
         assert tool.sandbox
         injections: tuple[Injection, ...] = ()
@@ -62,13 +68,13 @@ class ExtraShells:
         if tool.routed:
             injections = tool.sandbox.injections_for(tool.routed, {**self._script.withheld, **fetched})
             age = int((time.time() - self._script.loaded_at) // _PROXY_SECONDS) if injections else 0
-        if (key := (tool.sandbox, caller, injections, age)) == self._own_key:
+        if (key := (tool.sandbox, caller, injections, age, state)) == self._own_key:
             return self._script
         task, _ = self._shells.get(key, (None, 0))
         if not task or (task.done() and (task.exception() or not task.result().shell.is_accepting)):
             self._end(key)
             self._make_room()
-            task = self._spawn(self._start(tool, injections))
+            task = self._spawn(self._start(tool.sandbox.for_a_shell(injections, state)))
             self._sweeper = self._sweeper or self._spawn(self._sweep())
         self._shells.pop(key, None)
         self._shells[key] = task, time.monotonic()
@@ -85,9 +91,8 @@ class ExtraShells:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(copy.shell.close() for copy in self._loaded().values()))
 
-    async def _start(self, tool: Tool, injections: tuple[Injection, ...]) -> LoadedScript:
-        assert tool.sandbox
-        copy = await self._loader.load_copy(self._script, tool.sandbox.for_a_shell(injections))
+    async def _start(self, sandbox: "Sandbox") -> LoadedScript:
+        copy = await self._loader.load_copy(self._script, sandbox)
         copy.shell.listen(partial(self._on_output, copy))
         if self._interruption:
             copy.shell.interrupt(*self._interruption)

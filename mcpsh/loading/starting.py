@@ -6,15 +6,17 @@ Everything here blocks and nothing imports asyncio, so `serve` can do it before 
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from mcpsh.base import text
-from mcpsh.base.errors import Diagnostic, Location, ScriptError
+from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
 from mcpsh.config import kinds
 from mcpsh.config.resolving import Config, ScriptConfig, real_path, source_kind
 from mcpsh.script import guards, legacy, reader
 from mcpsh.script.scanner import SourceFile, defined_on
 from mcpsh.script.specs import PLACEHOLDER, ScriptSpec
+from mcpsh.script.tags import PARAM_TAGS
 from mcpsh.shell.launch import Launch, Spawned, find_bash
 
 if TYPE_CHECKING:
@@ -79,9 +81,13 @@ def start_script(
     sandbox, declared = None, guards.Declaration(guards.sandbox_tags(source), source, script, config, environment, bash)
     if declared.tags or declared.operator_policies:
         from mcpsh.sandbox.confinement import Sandbox
+        from mcpsh.script import state
 
         sandbox = Sandbox(declared)
         sandbox.injections = sandbox.injections_for(reader.read_header(source).env if routed else (), withheld)
+        if source.names_state_dir and not environment.get("MCP_STATE_DIR"):  # saves the owner a second shell
+            with suppress(McpshError):  # a call reports it
+                sandbox.state = state.make_folder(declared, kinds.OWNER)
         environment = sandbox.environment
     if previous:
         previous.check_successor(sandbox, source.path)
@@ -137,7 +143,7 @@ def _expanded_roots(source: SourceFile, config: Config, environment: dict[str, s
     if not unexpanded:
         return {}
     files = (source, *_sourced_by(source, config, environment))
-    said = " ".join(tag.text for file in files for block in file.blocks for tag in block.tags if tag.name == "param")
+    said = " ".join(tag.text for file in files for block in file.blocks for tag in block.tags if tag.name in PARAM_TAGS)
     roots = unexpanded.keys() & re.findall(r"\broot=\W?\$\{?(\w+)", said)
     return {name: kinds.local_path(os.path.expanduser(unexpanded[name])) or unexpanded[name] for name in roots}
 

@@ -24,7 +24,8 @@ from mcpsh.script import reader
 from mcpsh.script.guards import Declaration
 from mcpsh.script.scanner import SourceFile
 from mcpsh.script.specs import Env, Injection, ScriptSpec
-from mcpsh.script.tags import Tag
+from mcpsh.script.state import StateFolder
+from mcpsh.script.tags import PARAM_TAGS, Tag
 from mcpsh.shell import RUNTIME_FILES
 
 # What programs print when the sandbox denies them something
@@ -53,6 +54,7 @@ class Sandbox:
         variables = {**inherited, **{env.name: inherited.get(env.name) or env.default or "" for env in settings}}
         self.environment = paths.kept_environment(inherited, [*script.env, *(env.name for env in settings)])
         self.injections: tuple[Injection, ...] = ()
+        self.state: StateFolder | None = None  # that of its shell's caller, which it may write whatever its policy
         self._withheld = {name for name, value in inherited.items() if value} - self.environment.keys()
         # What these keys allow lies outside the policy, so a reload may not change them.
         self._commands = {(env.name, env.command) for env in settings if env.command}
@@ -60,7 +62,7 @@ class Sandbox:
         self._cwd = config.cwd
         self._declared, self._of_function = declared, (own_tags, is_read_only)
         self._proxy: Proxy | None = None
-        self._folder: list[Path] = []  # the shell's private folder, once it has one
+        self._folder: list[Path] = []  # the shell's private folder and its state folder, once it has started
         # What the sandbox was declared as. A stored job runs only under the same terms.
         self.terms = repr(([tag.line for tag in tags], declared.operator_policies, config.settings.read_only))
         self._where = next((tag.where for tag in (*own_tags, *tags)), Location(source.path))
@@ -99,10 +101,10 @@ class Sandbox:
         routes = ((route, values[env.name]) for env in settings if values.get(env.name) for route in env.routes)
         return tuple(each for each in routes if self.policy.allows_host(each[0].host))
 
-    def for_a_shell(self, injections: tuple[Injection, ...]) -> "Sandbox":
+    def for_a_shell(self, injections: tuple[Injection, ...], state: StateFolder | None) -> "Sandbox":
         """Return a copy that can confine another shell. Its paths stay as they were resolved at the load."""
         other = copy.copy(self)
-        other.injections, other._proxy, other._folder = injections, None, []
+        other.injections, other.state, other._proxy, other._folder = injections, state, None, []
         return other
 
     def __str__(self) -> str:
@@ -159,7 +161,7 @@ class Sandbox:
     ) -> tuple[list[str], Mapping[str, str]]:
         """Return the command and environment of a launcher that runs `command` in the sandbox. This blocks."""
         allowed, own = self.policy, Resolver()(Path(folder))
-        self._folder = [own]
+        self._folder = [own, self.state.path] if self.state else [own]
         environment, ports = {**environment, "TMPDIR": folder}, list(allowed.ports)
         visible = outermost([*self._whole, *(part for path in self._readable for part in self._visible_parts(path))])
         readable = visible if kernel.is_macos() else self._readable
@@ -173,7 +175,7 @@ class Sandbox:
             folder=str(own),
             read=[str(path) for path in readable if not covers(allowed.write, path)],
             visible=None if visible == readable else list(map(str, visible)),
-            write=[str(path) for path in (*allowed.write, *_existing(paths.DEVICES), own)],
+            write=[str(path) for path in (*allowed.write, *_existing(paths.DEVICES), *self._folder)],
             ports=None if allowed.any_network else ports,
             unix=allowed.unix,
             signals=allowed.signals,
@@ -183,7 +185,9 @@ class Sandbox:
             cwd = Resolver()(self._cwd)
             listed = {cwd, self._own} - {own.parent}  # getcwd opens the first. That one has other scripts' folders
             proxy_port = self._proxy.port if self._proxy else None
-            launch.seatbelt += kernel.seatbelt_rules(allowed, proxy_port, [*allowed.write, own], sorted(listed))
+            launch.seatbelt += kernel.seatbelt_rules(
+                allowed, proxy_port, [*allowed.write, *self._folder], sorted(listed)
+            )
             launch.environment["xcrun_db"] = f"{folder}/xcrun_db"  # the cache of Apple's git and python3
         else:
             launch.seccomp = kernel.seccomp_filter(allowed.unix, bool(launch.ports))
@@ -275,7 +279,7 @@ def _own_folder(script: Path, files: Iterable[paths.ProtectedPath]) -> Path:
 
 def _roots(source: SourceFile, variables: Mapping[str, str], cwd: Path) -> Iterator[Path]:
     """Yield the `root=` folder of each path parameter."""
-    for tag in (tag for block in source.blocks for tag in block.tags if tag.name == "param"):
+    for tag in (tag for block in source.blocks for tag in block.tags if tag.name in PARAM_TAGS):
         with suppress(ParseError):  # a wrong tag is reported by the load, and a missing setting by the call
             if root := params.parse(tag.text).root:
                 yield cwd / os.path.expanduser(policy.expand(root, variables))

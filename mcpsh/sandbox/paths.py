@@ -51,7 +51,7 @@ _DOTFILES = {
     "git": (".gitconfig", ".config/git/config", ".config/git/ignore", ".config/git/attributes"),
     "jq": (".jq",),
 }
-_KEPT_VARIABLES = re.compile(r"PATH|HOME|PWD|LANG|LANGUAGE|LC_[A-Z]+|TZ|MCP_SCRIPT_DIR")
+_KEPT_VARIABLES = re.compile(r"PATH|HOME|PWD|LANG|LANGUAGE|LC_[A-Z]+|TZ|MCP_SCRIPT_DIR|MCP_STATE_DIR")
 _LEGACY_VARIABLES = (legacy.TOOLS_VARIABLE, legacy.CONFIG_VARIABLE)  # if unset, its default tools are served
 
 _GRANT_FIX = "Grant a narrower path, or move one of them. The script's own folder and each root= are grants too."

@@ -4,7 +4,7 @@ It does not judge the tags, and does not parse bash. The author's commands use t
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -98,21 +98,29 @@ class SourceFile:
         """The numbers of the lines that start a tag, also in what was taken for a here-document."""
         return {tag.where.line for block in self._ending_at.values() for tag in block.tags}
 
+    @property
+    def names_state_dir(self) -> bool:
+        """Whether it names MCP_STATE_DIR. A comment counts, for the sake of the programs that the script runs."""
+        return any("MCP_STATE_DIR" in line for line in self.lines)
+
     def blocks_with(self, *names: str) -> list[Block]:
         """Return the blocks that have one of these tags, also in what was taken for a here-document."""
         return [block for block in self._ending_at.values() if block.has_any(set(names))]
 
     def plain_globals(self) -> set[str]:
         """Return the variables that unindented lines outside functions assign."""
-        names, is_in_function = set(), False
-        for _, line in self.code:
+        return {found[1] or found[2] for _, line in self.top_level_lines() if (found := re.match(_GLOBAL, line))}
+
+    def top_level_lines(self) -> Iterator[tuple[int, str]]:
+        """Yield the unindented lines of code outside functions, with their numbers."""
+        is_in_function = False
+        for number, line in self.code:
             if is_in_function:
                 is_in_function = not line.startswith(("}", ")"))
             elif not line[0].isspace() and defined_on(line):
                 is_in_function = not re.search(r"[;\s][})]\s*(?:#.*)?$", line)
-            elif found := re.match(_GLOBAL, line):
-                names.add(found[1] or found[2])
-        return names
+            elif not line[0].isspace():
+                yield number, line
 
     def sourced_names(self) -> set[str]:
         """Return the last part of each path that a `source` command spells out, whether or not it has run."""

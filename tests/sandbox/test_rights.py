@@ -1,6 +1,7 @@
 """Rights for each function and each caller, and the files that a sandbox hides."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -163,3 +164,32 @@ def test_a_command_runs_outside_the_scripts_sandbox_and_inside_the_operators(pla
     call = ("call", script, "run", "code=echo $A; ! cat outside/file")
     assert place.command(*call).stdout == place.command(*call, "--sandbox", "read=outside").stdout == f"{PRIVATE}\n"
     assert "Permission denied" in place.command(*call, "--sandbox", "on", status=1).stderr
+
+
+@pytest.mark.parametrize("is_sourced", [False, True])
+def test_each_caller_can_write_their_own_state_folder_and_no_other(place, is_sourced):
+    callers = write_callers(place / "outside/callers.toml", ada="", bob="")
+    code = f"{RUN}\n{tool('look', '@readonly')}\nstate() {{ echo $MCP_STATE_DIR; }}\n"
+    (place / "app/lib.sh").write_text(code)
+    body = 'source "$MCP_SCRIPT_DIR/lib.sh"' if is_sourced else code
+    script = place.script("# @sandbox write=out", f"echo >>out/loads || :\n{body}")
+    env = {"TMPDIR": str(place / "tmp"), "XDG_STATE_HOME": str(place / "state")}
+    keep = 'echo "$MCP_CALLER" >>"$(state)/note"; cat "$(state)/note"'
+    with place.serve(script, env=env) as server:
+        assert server.run(keep).text == "owner" and (place / "out/loads").read_text() == "\n" * (1 + is_sourced)
+        shutil.rmtree(of_owner := server.run("state").text)
+        assert server.run(keep).text == "owner"
+    with Team(place.folder, "--callers", callers, script=script, env=env) as team:
+        ada, bob = team.caller("ada"), team.caller("bob")
+        assert (ada.run(keep).text, ada.run(keep, "look").text, bob.run(keep).text) == ("ada", "ada\nada", "bob")
+        assert ada.run('mcp_attach "$(state)/note"')["content"][0]["resource"]["text"] == "ada\nada\n"
+        of_ada = ada.run("state").text
+        tries = f"cat {of_ada}/note {of_owner}/note; touch {of_ada}/new; ls {of_ada}/.."
+        assert bob.run(f"({tries}) 2>&1 | grep -c 'Permission denied'").text == "4"
+    wider = place.script("# @sandbox read=state", body)
+    assert "the store of jobs" in place.command("list", wider, env=env, status=2).stderr
+
+
+def test_the_root_of_a_shared_parameter_can_be_read(place):
+    script = place.script("# @sandbox\n# @shared-param file path root=in", '# @param file\ntool_a() { cat "$file"; }')
+    assert place.command("call", script, "a", "file=file").stdout == "given\n"
