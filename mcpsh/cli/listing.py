@@ -106,7 +106,8 @@ def tool_help(tool: ToolSpec, command: str, formatter: click.HelpFormatter) -> s
     inputs, outputs = (_fields({"inputSchema": each.document}) if each else [] for each in (tool.input, tool.output))
     pairs = [f"{name}=VALUE" if required else f"[{name}=VALUE]" for name, _, required in inputs if not tool.uri]
     formatter.write_usage(f"{command} {tool.key}", " ".join(pairs))
-    for words in filter(None, [tool.description, ", ".join(_traits_of_tool(tool)).capitalize()]):
+    traits = ", ".join(_traits_of_tool(tool))
+    for words in filter(None, [tool.description, traits[:1].upper() + traits[1:]]):
         formatter.write(f"\n{textwrap.indent(words, '  ')}\n")
     for heading, fields in (("Parameters", inputs), ("Returns", outputs)):
         rows = [
