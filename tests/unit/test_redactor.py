@@ -133,6 +133,12 @@ def test_an_encoded_secret_at_any_alignment_and_in_any_pieces(secret, offset, en
         ('{"user":"admin","password":"a \\"b\\" c"}', '"admin",\n "a \\"b\\" c" a "b" c', '"admin",\n "***" ***'),
         ('{"private_key":"line one!\\nline two!"}', "  line two!", "  ***"),
         ("Server=db;User=sa;Password=Str0ng!", "db refused sa with Str0ng!", "db refused sa with ***"),
+        ("postgres://postgres:postgres@db", "postgres at //postgres:postgres@db", "postgres at //***@db"),
+        ("postgres://analytics_readonly:s3cret@db", "analytics_readonly s3cret", "analytics_readonly ***"),
+        ("https://ghp_0123456789abcdef:x-oauth-basic@host", "ghp_0123456789abcdef", "***"),
+        ("db.internal:5432", "5432 rows", "5432 rows"),
+        ("Auth=true;PartitionKey=default;AccountKey=k3y==;Pwd=word", "true default k3y== word", "true default *** ***"),
+        ('{"auth": "basic", "token": "t0ken", "password": "word"}', "basic t0ken word", "basic *** ***"),
         ("bot:hunter22", "bot has hunter22", "bot has ***"),
         ("Bearer abc123xyz", "abc123xyz", "***"),
         ("a<b&c'd/e", html.escape("a<b&c'd/e").replace("/", "&#47;"), "***"),
@@ -159,7 +165,23 @@ def test_the_parts_of_a_compound_secret_and_other_spellings(secret, text, masked
         ('> Authorization: Digest user="a", response="b"', "> Authorization: ***"),
         ("< Set-Cookie: id=abc; Secure", "< Set-Cookie: ***"),
         ("cannot reach https://bot:abc@host/x", "cannot reach https://bot:***@host/x"),
-        ("error: invalid token: expired", "error: invalid token: expired"),
+        ("X-Auth-Token: abc123 was refused", "X-Auth-Token: ***"),
+        ("Authorization: Bot abcdef.123", "Authorization: ***"),
+        ("Authorization: Bearer abc", "Authorization: Bearer ***"),
+        ("> X-Api-Key: open sesame", "> X-Api-Key: ***"),
+        *(
+            (line, line)
+            for line in (
+                "error: invalid token: expired",
+                "tools.sh: line 6: get-token: command not found",
+                "cat: my-secret: No such file or directory",
+                "cat: access-key: Permission denied",
+                "failed to read cookie: EOF",
+                "get-token: error: the server is down",
+                "  id-token: write",
+                "  client-secret: ${{ secrets.CLIENT }}",
+            )
+        ),
     ],
 )
 def test_credentials_that_nobody_declared_are_masked_only_in_stderr(line, masked):
