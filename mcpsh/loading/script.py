@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 Number = TypeVar("Number", int, float)
 _ERREXIT = r"\bset\b.*\s(?:-[a-zA-Z]*e|errexit)"
+_FUNCTIONS = r"(?s)(?:\(\s*\)|\bfunction\s).*"
 _SETS_ANY_VARIABLE = r"(?m)(?:^[ \t]+|[{(;&|] *|then |else |do )(?:source|\.|eval)\s"  # below the top level
 _MAX_WHOLE_OUTPUT = 2**30  # so that a tool that prints for ever cannot take all the memory
 
@@ -138,13 +139,11 @@ class LoadedScript:
 
     @cached_property
     def assigned_secrets(self) -> list[str]:
-        """The secret settings to which a call may give another value. Watching them slows each command a little."""
+        """The secret settings to which a call may give another value. Watching them slows each command."""
         names = sorted({env.name for env in self.spec.env if env.secret and not env.routes})
-        if self.manifest.is_bash_3 and self.mentions("PIPESTATUS"):  # which the trap would overwrite
-            return []
-        if names and self.mentions(_SETS_ANY_VARIABLE):
-            return names
-        return [name for name in names if self.mentions(rf"(?<![\w${{]){name}\b|\{{{name}:?=")]
+        # No call runs the code above a file's first function.
+        code = "\n".join(found[0] for each in self._code_of_files if names and (found := re.search(_FUNCTIONS, each)))
+        return [name for name in names if re.search(rf"{_SETS_ANY_VARIABLE}|(?<![\w${{]){name}\b|\{{{name}:?=", code)]
 
     @cached_property
     def bash_error(self) -> re.Pattern[str]:

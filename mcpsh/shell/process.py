@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
-from mcpsh.base.redactor import Redactor
+from mcpsh.base.redactor import MaskedStream, Redactor
 from mcpsh.base.waiting import Waiter, in_thread, start_thread, uninterrupted
 from mcpsh.shell import RUNTIME_FILES, files, manifest
 from mcpsh.shell.errors import LOAD_ERRORS
@@ -43,6 +43,7 @@ class BashProcess:
         self.folder = self._pool.folder
         self._waiter = Waiter()
         self._listener: Callable[[str | HelperMessage], None] = self.backlog.append
+        self._masked: MaskedStream | None = None
         self._is_ready = False
         self._load_error: str | None = None  # a key of LOAD_ERRORS
         self._trace = bytearray()
@@ -94,9 +95,16 @@ class BashProcess:
 
     def listen(self, listener: Callable[[str | HelperMessage], None]) -> None:
         """Pass on the lines and helper messages that come from outside any call."""
-        self._listener = listener
+
+        def pass_on(lines: str) -> None:
+            for line in lines.splitlines():
+                listener(line)
+
+        stream = self._masked = MaskedStream(self._redactor, pass_on)  # as a secret may be wrapped over two lines
+        self._listener = lambda said: stream.feed(f"{said}\n") if isinstance(said, str) else listener(said)
         while self.backlog:
-            listener(self.backlog.popleft())
+            self._listener(self.backlog.popleft())
+        stream.close()
 
     def prepare_worker(self) -> None:
         self._pool.prepare()
@@ -132,8 +140,8 @@ class BashProcess:
 
     def last_words(self) -> str:
         """Return the end of what the script printed while loading, for an error message."""
-        lines = [text.shorten(self._redactor.mask(line), 500) for line in self.backlog if isinstance(line, str)][-10:]
-        return "".join(f"\n  | {line}" for line in lines)
+        said = self._redactor.mask("\n".join(line for line in self.backlog if isinstance(line, str)))
+        return "".join(f"\n  | {text.shorten(line, 500)}" for line in said.splitlines()[-10:])
 
     async def _close(self) -> None:
         with self._spawned.resources:
@@ -146,6 +154,8 @@ class BashProcess:
             await self._waiter.wait_until(self.exited.done, _DYING_SECONDS)
             self._output.drain()
             self._output_lines.flush()
+            if self._masked:
+                self._masked.close()
             for reader in self._readers:
                 reader.stop()
             await self._pool.remove()

@@ -93,7 +93,10 @@ def watching_code(secrets: Collection[str]) -> str:
         return ""
     values = [f'"${{{name}-}}"' for name in secrets]
     joined = "/".join(values)
-    check = f'[[ {joined} == "$__mcpsh_secrets" ]] || __mcpsh_on_new_secrets {joined} {" ".join(values)} "$_"'
+    # Only `case` leaves bash 3's PIPESTATUS alone. Under -T, the script's RETURN trap would run for each function.
+    report = f'__mcpsh_on_new_secrets {joined} {" ".join(values)} "$_"'
+    check = f'case {joined} in "$__mcpsh_secrets") ;; *) {report} ;; esac; '
+    check += "case $BASH_COMMAND in *trap\\ *\\ RETURN*) builtin set +T ;; esac"
     return f"; __mcpsh_secrets={joined}; builtin set -T; builtin trap '{{ {check}; }} 2>/dev/null' DEBUG"
 
 

@@ -129,8 +129,22 @@ def test_progress_does_not_show_a_secret_in_wrapped_lines(obtaining):
 
 def test_watching_a_secret_setting_leaves_the_shell_as_it_was(write, bash):
     code = 'LATER=x1y2z3 && echo last; echo "$_"; false; echo "$?"; (exit 3) | true; echo "${PIPESTATUS[*]}"'
-    script = write(f"# @env LATER? secret\n\ntool_run() {{ {code}; }}")
-    assert mcpsh("call", script, "run", "--bash", bash).stdout == "last\nlast\n1\n3 0\n"
+    code += '; echo "$LATER"; trap "echo returned" RETURN; renew; echo "$LATER"'
+    script = write(f"# @env LATER? secret\n\nrenew() {{ LATER=a4b5c6; }}\ntool_run() {{ {code}; }}")
+    assert mcpsh("call", script, "run", "--bash", bash).stdout == "last\nlast\n1\n3 0\n***\n***\nreturned\n"
+
+
+def test_calls_are_not_slowed_for_a_secret_that_only_the_top_level_sets(write):
+    script = write("# @env KEY? secret\n\nexport KEY=${KEY:-a1b2c3}\ntool_run() { trap -p DEBUG; echo $KEY; }")
+    assert mcpsh("call", script, "run").stdout == "***\n"
+
+
+@pytest.mark.parametrize("ending", ["", "exit 1"])
+def test_top_level_code_does_not_show_a_secret_in_wrapped_lines(write, ending):
+    code = "{ head -c 48 /dev/zero; printf %s $KEY; } | base64 | fold -w 76"
+    script = write(f"# @env KEY secret default=a-secret-of-some-length\n\ntool_run() {{ :; }}\n{code}\n{ending}")
+    said = mcpsh("call", script, "run", "--log-level", "info", status=2 * bool(ending)).stderr
+    assert "***" in said and base64.b64encode(b"a-secr").decode() not in said
 
 
 def test_top_level_code_can_name_a_secret(obtaining):
