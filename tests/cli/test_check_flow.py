@@ -6,7 +6,6 @@ import pytest
 
 from mcpsh.authoring.check import declarations, flow
 from mcpsh.authoring.check.code import ScriptCode
-from mcpsh.schema.params import Param
 from tests.support.commands import load
 
 HEAD = "# @param text string Text\n# @param n integer Number\ntool_a() {\n"
@@ -215,10 +214,6 @@ def test_a_tool_that_puts_a_folder_first(write, line):
     assert [rule for rule, _ in found(write(f"{HEAD}{line}\n}}{HELPERS}"))] == ["unconfined-path"]
 
 
-class Flag(Param):
-    flag = "--text"
-
-
 @pytest.mark.parametrize(
     ("line", "rules"),
     [
@@ -230,11 +225,8 @@ class Flag(Param):
     ],
 )
 def test_a_parameter_that_is_a_flag(write, line, rules):
-    loaded = load(write(f'{HEAD}echo "$n"; {line}\n}}\nhelper() {{ ls "${{MCP_ARGV[@]}}"; }}'))
-    tool = loaded.spec.tools["a"]
-    tool = tool._replace(params=(Flag(*tool.params[0]), tool.params[1]))
-    loaded.spec = loaded.spec._replace(tools={"a": tool})
+    head = "# Does it.\n" + HEAD.replace("string", "string flag=--text")
+    loaded = load(write(f'{head}echo "$n"; {line}\n}}\nhelper() {{ ls "${{MCP_ARGV[@]}}"; }}'))
     code = ScriptCode(loaded)
-    assert [
-        finding.rule for finding in (*flow.check_flow(loaded, code), *declarations.check_parameters([tool], {}, code))
-    ] == rules
+    found = (*flow.check_flow(loaded, code), *declarations.check_declarations(loaded, code))
+    assert [finding.rule for finding in found] == rules
