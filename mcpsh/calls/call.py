@@ -49,23 +49,18 @@ async def run_tool(ctx: CallContext, spec: ToolSpec, completing: str | None) -> 
         if missing := tool.missing():
             raise Failed(failures.not_configured(tool.name, missing))
         if tool.spec.background and not ctx.is_job:
-            args = await validate(tool, ctx.arguments)
-            ctx.elicitation.confirm(tool.spec, args.values)
-            audit(ctx)
-            if tool.spec.approval_scope:  # the approver must see what would run, with its defaults and repairs
-                ctx.arguments = args.values
-            return Accepted(await ctx.submit_job(tool))
+            return await accept_job(ctx, tool)
         with await ctx.slot_for(tool):
             await ctx.wait_until_reading()
             args = await validate(tool, ctx.arguments)  # after the queue, so that a path is checked just before its use
             ctx.elicitation.confirm(tool.spec, args.values)
             audit(ctx)
-            fetched: dict[str, str] = {}
+            exports: dict[str, str] = {}
             if tool.sandbox or tool.fetched or script.keeps_state:
-                tool, fetched = await with_rights(ctx, tool, completing)
+                tool, exports = await for_caller(ctx, tool, completing)
             with tool.script:
                 run = RunResult(ctx, tool)
-                await execute(run_request(ctx, tool, args, fetched), args, run)
+                await execute(run_request(ctx, tool, args, exports), args, run)
                 await run.finish()
         return render(ctx, run, await classify(run))
 
@@ -155,7 +150,17 @@ def audit(ctx: CallContext) -> None:
         ctx.has_started = True
 
 
-async def with_rights(ctx: CallContext, tool: Tool, completing: str | None) -> tuple[Tool, dict[str, str]]:
+async def accept_job(ctx: CallContext, tool: Tool) -> Accepted:
+    """Check a call of a background tool as far as that can be done now, and store it as a job."""
+    args = await validate(tool, ctx.arguments)
+    ctx.elicitation.confirm(tool.spec, args.values)
+    audit(ctx)
+    if tool.spec.approval_scope:  # the approver must see what would run, with its defaults and repairs
+        ctx.arguments = args.values
+    return Accepted(await ctx.submit_job(tool))
+
+
+async def for_caller(ctx: CallContext, tool: Tool, completing: str | None) -> tuple[Tool, dict[str, str]]:
     """Return the tool as the shell for its sandbox and caller has it, and the variables that depend on the caller."""
     from mcpsh.script import state  # a plain script does without it
 
@@ -175,7 +180,7 @@ async def with_rights(ctx: CallContext, tool: Tool, completing: str | None) -> t
     return (tool if script is tool.script else find_tool(script, tool.spec, completing)), visible
 
 
-def run_request(ctx: CallContext, tool: Tool, args: Arguments, fetched: Mapping[str, str]) -> RunRequest:
+def run_request(ctx: CallContext, tool: Tool, args: Arguments, for_this_caller: Mapping[str, str]) -> RunRequest:
     """Return what the worker needs: the function, and its arguments, answers and environment as variables."""
     spec, caller = tool.spec, ctx.caller
     variables = args.variables | ctx.elicitation.variables()
@@ -184,7 +189,7 @@ def run_request(ctx: CallContext, tool: Tool, args: Arguments, fetched: Mapping[
     if spec.wrapper:
         variables |= {"__mcpsh_wrapped": spec.function, "__mcpsh_wrapped_argument": args.as_json}
     scopes = " ".join(sorted(caller.grant.scopes)) if caller.grant else tool.owner_scopes
-    exports = {**tool.exports, **fetched, "MCP_CALLER": caller.display_name, "MCP_CALLER_SCOPES": scopes}
+    exports = {**tool.exports, **for_this_caller, "MCP_CALLER": caller.display_name, "MCP_CALLER_SCOPES": scopes}
     for key, value in ctx.trace_context.items():
         if key.upper() not in variables:
             exports[key.upper()] = value

@@ -38,7 +38,7 @@ def test_a_script_that_cannot_load(bash, write, tmp_path, content, said):
 
 def test_a_missing_script_folder_or_bash(write, tmp_path):
     assert "cannot read the script: No such file" in mcpsh("serve", tmp_path / "none.sh", status=2).stderr
-    assert "cannot read the script: Is a directory" in mcpsh("list", tmp_path, status=2).stderr
+    assert "there is no task to serve" in mcpsh("list", tmp_path, status=2).stderr
     assert "cannot find bash" in mcpsh("serve", write(TOOL), "--bash", "/no/bash", status=2).stderr
     assert "not a duration" in mcpsh("serve", write(TOOL), env={"MCPSH_TIMEOUT": "soon"}, status=2).stderr
 
