@@ -220,6 +220,8 @@ def _places(recipe: _Recipe, arguments: list[Forms]) -> Iterator[tuple[str, Plac
     # An exported or positional parameter is a variable of the shell too.
     exported = (each for each in recipe.dumped["parameters"] if each["export"] or recipe.module["settings"]["export"])
     variables = {f"${each['name']}": marked(values[each["name"]]) for each in exported}
+    acted_on = (each for name in variables if parameters.RUNS_CODE.fullmatch(name[1:]) for each in variables[name])
+    yield from ((each, Place.CODE) for each in acted_on)
     for name, place in templates.places_in(plain) if is_shell else ():
         is_positional = re.fullmatch(r"\$(?:[@*]|[1-9]\d*)", name)
         yield from ((each, place) for each in (everything if is_positional else variables.get(name, [name])))

@@ -24,7 +24,7 @@ _REFERENCE = re.compile(r"\$([({][\w.-]+(?::[^(){}]*)?[)}]|[\w$@<^*?])")
 _MAX_DEPTH = 8  # of variables inside variables
 _COMMENT = re.compile(r"(?<!\\)#")
 # These decide which programs make runs, wherever they are used.
-_ACTED_ON = re.compile(r"SHELL|PATH|BASH_ENV|(?:GNU)?MAKE\w*|MFLAGS|(?:DY)?LD_\w+|CC|CXX|CPP|AR|AS|LD|RM")
+_ACTED_ON = re.compile(rf"{parameters.RUNS_CODE.pattern}|SHELL|(?:GNU)?MAKE\w*|MFLAGS|CC|CXX|CPP|AR|AS|LD|RM")
 
 
 def read(project: Project) -> None:

@@ -12,6 +12,12 @@ from mcpsh.schema import params
 from mcpsh.script.tags import Tag
 from mcpsh.sources.project import Task, error_at
 
+# These variables of the environment decide what code a command runs.
+RUNS_CODE = re.compile(
+    r"PATH|BASH_ENV|(?:DY)?LD_\w+|PYTHON(?:PATH|HOME)|NODE_(?:OPTIONS|PATH)|PERL5(?:OPT|LIB)|RUBY(?:OPT|LIB)"
+    r"|JAVA_TOOL_OPTIONS|GIT_(?:SSH(?:_COMMAND)?|ASKPASS|EXTERNAL_DIFF|CONFIG\w*)|(?:GIT_)?(?:EDITOR|PAGER)"
+)
+
 
 class Place(enum.IntEnum):
     """Where a value goes, from the safest to the least safe."""

@@ -45,8 +45,8 @@ class Task:
             self.description = "\n\n".join(
                 each for each in block.description.split("\n\n") if not _LICENCE.search(each)
             )
-        said = set(map(_subject, self.tags))
-        self.tags += [tag for tag in block.tags if is_for_us(tag) and _subject(tag) not in said]
+        said = set(map(subject_of, self.tags))
+        self.tags += [tag for tag in block.tags if is_for_us(tag) and subject_of(tag) not in said]
 
     def tag(self, name: str) -> Tag | None:
         return next((tag for tag in self.tags if tag.name == name), None)
@@ -197,7 +197,10 @@ def error_at(where: Location, cause: str, fix: str) -> ScriptError:
     return ScriptError(Diagnostic(where, cause, fix))
 
 
-def _subject(tag: Tag) -> tuple[str, str]:
+def subject_of(tag: Tag) -> tuple[str, str]:
+    """Return what a tag is about. Of two tags with one subject, a task keeps the first."""
     if tag.name in ("param", "env"):
-        return tag.name, tag.text.partition(" ")[0]
-    return tag.name, tag.text if tag.name not in tags.TAGS or tags.TAGS[tag.name].repeats else ""
+        return "variable", re.split(r"[\s?]", tag.text)[0]
+    return tag.name, tag.text if tag.name == "approve" or tag.name not in tags.TAGS or tags.TAGS[
+        tag.name
+    ].repeats else ""

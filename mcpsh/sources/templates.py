@@ -11,7 +11,7 @@ from tree_sitter import Node
 
 from mcpsh.script import syntax
 from mcpsh.script.syntax import text_of
-from mcpsh.sources.parameters import Place
+from mcpsh.sources.parameters import RUNS_CODE, Place
 
 Forms = list[str]  # the texts that a template may give, as through the branches of an `if`
 
@@ -63,7 +63,7 @@ def program_of(words: Sequence[str]) -> str:
 def places_in(scripts: Iterable[str]) -> Iterator[tuple[str, Place]]:
     """Yield the place of each mark in some shell scripts, and `$NAME` with CODE for each variable that they run."""
     assigned: list[tuple[str, list[str]]] = []  # each variable, with what goes into it
-    run = ["$PATH", "$BASH_ENV", "$LD_PRELOAD", "$LD_LIBRARY_PATH"]  # these decide what any command runs
+    run: list[str] = []
     for script in scripts:
         root, encoded = syntax.parse(script), script.encode()
         for found in re.finditer(_MARK.pattern.encode(), encoded):
@@ -74,6 +74,7 @@ def places_in(scripts: Iterable[str]) -> Iterator[tuple[str, Place]]:
             values = node.children_by_field_name("value")
             target = text_of(node.child_by_field_name("name") or node.child_by_field_name("variable"))
             assigned += ((f"${target}", [*marked([text_of(each)]), *_read(each)]) for each in values)
+    run += {target for target, _ in assigned if RUNS_CODE.fullmatch(target[1:])}
     for name in run:  # which grows as it goes
         run += {each for target, sources in assigned if target == name for each in sources}.difference(run)
         yield name, Place.CODE

@@ -11,11 +11,11 @@ from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, ScriptError
 from mcpsh.script.scanner import Translation
 from mcpsh.script.tags import Tag
-from mcpsh.sources.project import Project, Task, error_at
+from mcpsh.sources.project import Project, Task, error_at, subject_of
 
 Line = tuple[str, Location]
 
-_GUARDS = ("confirm", "approve", "scope")  # these also hold for a task that runs the one that has them
+_INHERITED = ("confirm", "approve", "scope", "env")  # these also hold for a task that runs the one that has them
 # A function with no @param would ignore any argument, such as a dry_run that a model has made up.
 _REFUSE_ARGUMENTS = "[[ $1 == '{}' ]] || mcp_fail invalid_input 'This task takes no arguments.'"
 _REFUSE_EDITS = (
@@ -29,7 +29,9 @@ def script_to_serve(project: Project) -> Translation:
     """Return a script whose text changes whenever one of the project's files does, and only then."""
     names = [os.path.relpath(file, project.folder) for file in project.files]
     if any(task.takes_any_text for task in project.tasks):
-        project.setup += [f"task_files() {{ cat -- {shlex.join(names)}; }}", "files_at_load=$(task_files)"]
+        # It is spelt out, since a sandbox's other shells run this line later, when the files may have changed.
+        content = re.sub(rb"\W", lambda it: b"\\x%02x" % it[0][0], b"".join(project.files.values()).rstrip(b"\n"))
+        project.setup += [f"task_files() {{ cat -- {shlex.join(names)}; }}", f"files_at_load=$'{content.decode()}'"]
     for task in (task for task in project.tasks if task.body):
         task.body[:0] = [_REFUSE_EDITS] * task.takes_any_text
         task.body[:0] = [_REFUSE_ARGUMENTS] * (not (task.tag("param") or task.tag("resource")))
@@ -51,9 +53,9 @@ def _script(project: Project, home: Path, opening: list[str], closing: list[str]
     folder = os.path.relpath(project.folder, home)
     setup = ["", f'cd "$MCP_SCRIPT_DIR"{f"/{shlex.quote(folder)}" * (folder != ".")} || exit', *project.setup]
     lines = [*((line, where) for line in opening), *_tag_lines(header, home), *((line, where) for line in setup)]
-    guarded = {task for task in project.tasks if any(map(task.tag, _GUARDS))}
+    guarded = {task for task in project.tasks if any(map(task.tag, _INHERITED))}
     for name, task in served.items():
-        lines += _function(name, task, _inherited_guards(task, guarded) if guarded else (), home)
+        lines += _function(name, task, _inherited_tags(task, guarded) if guarded else (), home)
     lines += ((line, where) for line in closing)
     script = Translation("".join(f"{line}\n" for line, _ in lines).encode(errors="surrogateescape"))
     script.origins = [origin for line, origin in lines for _ in line.split("\n")]
@@ -75,16 +77,18 @@ def _served_tasks(project: Project) -> dict[str, Task]:
     return served
 
 
-def _inherited_guards(task: Task, guarded: set[Task]) -> Iterator[Tag]:
-    """Yield the guards of the tasks that run with this one. Otherwise it would be a way around them."""
-    others = [each for each in task.with_needs()[1:] if each in guarded]
-    for name in _GUARDS:
-        found = [(each, tag) for each in others for tag in each.tags if tag.name == name]
-        if name == "confirm" and found and not task.tag(name):
-            asked = " ".join(re.sub(r"[{}$]", "", tag.line) or f"Run {each.name}?" for each, tag in found)
-            yield Tag(name, f"{task.name} also runs {', '.join(each.name for each, _ in found)}. {asked}", task.where)
-        elif name != "confirm":
-            yield from {tag.text: tag for _, tag in found if all(tag[:2] != own[:2] for own in task.tags)}.values()
+def _inherited_tags(task: Task, guarded: set[Task]) -> Iterator[Tag]:
+    """Yield the guards and settings of the tasks that run with this one. Otherwise it would be a way around them."""
+    found = [(each, tag) for each in task.with_needs()[1:] if each in guarded for tag in each.tags]
+    if (confirms := [(each, tag) for each, tag in found if tag.name == "confirm"]) and not task.tag("confirm"):
+        asked = " ".join(re.sub(r"[{}$]", "", tag.line) or f"Run {each.name}?" for each, tag in confirms)
+        names = ", ".join(each.name for each, _ in confirms)
+        yield Tag("confirm", f"{task.name} also runs {names}. {asked}", task.where)
+    said = set(map(subject_of, task.tags))
+    for _, tag in found:  # a to= secret goes only with the requests of the task that declares it
+        if tag.name in _INHERITED[1:] and subject_of(tag) not in said and " to=" not in tag.text:
+            said.add(subject_of(tag))
+            yield tag
 
 
 def _function(name: str, task: Task, guards: Iterable[Tag], home: Path) -> Iterator[Line]:

@@ -73,6 +73,8 @@ JUST_LINES = {
         "make {{x}}",
         "export {{x}}",
         "BASH_ENV=$x ./script",
+        "NODE_OPTIONS={{quote(x)}} node app.js",
+        'export GIT_SSH_COMMAND="$x"; git fetch',
         "echo ${{x}}",
         "echo $(( {{x}} ))",
         "$x",

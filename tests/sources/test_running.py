@@ -208,6 +208,28 @@ def test_any_text_never_reaches_an_edited_recipe(source, tmp_path):
         assert server.call("plain").text == "new" and not (tmp_path / "ran").exists()
 
 
+def test_a_shell_that_starts_after_an_edit_refuses_any_text_too(source):
+    needs.sandbox()
+    with Stdio(source("p/justfile", "# @sandbox net=localhost\nsay x:\n  @echo {{quote(x)}}")) as server:
+        server.result("tools/list")
+        source("p/justfile", "say x:\n  @echo {{x}}")
+        assert server.call("say", x="; echo ran").code == "user_action_required"
+
+
+def test_a_recipe_has_its_settings_when_another_runs_it(source):
+    text = """# @env TOKEN secret from='echo token-of-$MCP_CALLER'
+# @env REGION default=eu
+deploy:
+  @echo "$REGION $TOKEN ${#TOKEN} {{env('TOKEN')}}"
+release: deploy
+# @env REGION default=us
+abroad: deploy
+"""
+    with Stdio(source("justfile", text)) as server:
+        assert server.call("deploy").text == server.call("release").text == "eu *** 14 ***"
+        assert server.call("abroad").text == "us *** 14 ***"
+
+
 def test_watch(source, tmp_path):
     source("mk/a.mk", "a: ## A\n")
     first = source("scripts/first", "#!/bin/sh\n")
