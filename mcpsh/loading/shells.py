@@ -1,7 +1,8 @@
 """The extra shells of one load of a script, and the commands that fetch its `from=` settings.
 
 The kernel confines a process for good, and a proxy reads its secrets once. So there is a shell for each combination of
-sandbox, named caller and `to=` values. It starts on first use, has the code of the load, and never runs an EXIT trap.
+sandbox, named caller and `to=` values, and a new one after a file is saved beside the script. It starts on first use,
+has the code of the load, and never runs an EXIT trap.
 """
 
 import asyncio
@@ -41,6 +42,7 @@ class ExtraShells:
         self._own_key = script.sandbox and (script.sandbox, OWNER, script.sandbox.injections, 0, script.sandbox.state)
         self._shells: dict[object, tuple[asyncio.Task[LoadedScript], float]] = {}  # the longest unused first
         self._values: dict[object, asyncio.Task[tuple[str, float]]] = {}  # by command and caller
+        self._saved: dict[Sandbox, frozenset[object]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._sweeper: asyncio.Task[None] | None = None
         self._interruption: tuple[Container[str] | None] | None = None
@@ -68,13 +70,30 @@ class ExtraShells:
         if tool.routed:
             injections = tool.sandbox.injections_for(tool.routed, {**self._script.withheld, **fetched})
             age = int((time.time() - self._script.loaded_at) // _PROXY_SECONDS) if injections else 0
-        if (key := (tool.sandbox, caller, injections, age, state)) == self._own_key:
-            return self._script
+        key, sandbox = (
+            (tool.sandbox, caller, injections, age, state),
+            partial(tool.sandbox.for_a_shell, injections, state),
+        )
+        if saved := self._saved_files(tool.sandbox):
+            with suppress(McpshError):  # as when one is a sourced file. The shell from before has the same rights
+                return await self._shell((key, saved), sandbox)
+        return self._script if key == self._own_key else await self._shell(key, sandbox)
+
+    def _saved_files(self, sandbox: "Sandbox") -> frozenset[object]:
+        """Return the new files that calls should see. They wait while a new shell would lose a lock or a process."""
+        if (now := sandbox.new_entries()) != (last := self._saved.get(sandbox, frozenset())):
+            shells = (copy.shell for copy in (self._script, *self._loaded().values()))
+            if self._script.manifest.holds_resources or any(shell.has_background for shell in shells):
+                return last
+            self._saved[sandbox] = now
+        return now
+
+    async def _shell(self, key: object, sandbox: Callable[[], "Sandbox"]) -> LoadedScript:
         task, _ = self._shells.get(key, (None, 0))
         if not task or (task.done() and (task.exception() or not task.result().shell.is_accepting)):
             self._end(key)
             self._make_room()
-            task = self._spawn(self._start(tool.sandbox.for_a_shell(injections, state)))
+            task = self._spawn(self._start(sandbox()))
             self._sweeper = self._sweeper or self._spawn(self._sweep())
         self._shells.pop(key, None)
         self._shells[key] = task, time.monotonic()
@@ -138,9 +157,7 @@ class ExtraShells:
 
 def _age_of(task: asyncio.Task[tuple[str, float]]) -> float:
     """Return the seconds since a value was fetched. They count while a laptop sleeps, as a token's lifetime does."""
-    with suppress(McpshError):
-        return abs(time.time() - task.result()[1])
-    return float("inf")
+    return float("inf") if task.exception() else abs(time.time() - task.result()[1])
 
 
 async def _close_when_unused(copy: LoadedScript) -> None:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 
 from mcpsh.base import text
@@ -87,6 +87,11 @@ class Sandbox:
             self.check_links(allowed.write)
             paths.check_grants(self._whole, write, files)
             paths.check_grants(self._readable, (), [file for file in files if not self._is_hidden(real(file.path))])
+        self._first_entries = _visible_entries(self._own) if not covers(self._whole, self._own) else None
+
+    def new_entries(self) -> frozenset[tuple[str, int]]:
+        """Return what was added or replaced in the script's folder since the load. Only a new shell can read that."""
+        return frozenset() if self._first_entries is None else _visible_entries(self._own) - self._first_entries
 
     def check_links(self, writable: Iterable[Path]) -> None:
         """Raise ScriptError if a call that may write these folders could redirect this sandbox's next grants."""
@@ -264,6 +269,18 @@ def _declared_policies(
     where, only_reads = Location(config.file or script.path), is_read_only and not from_tags
     from_operator = [parse(words, where, given, only_reads) for words in declared.operator_policies]
     return [reduce(Policy.union, from_tags), *from_operator] if from_tags else from_operator
+
+
+def _visible_entries(folder: Path) -> frozenset[tuple[str, int]]:
+    try:
+        return _entries_at(folder, os.stat(folder).st_mtime_ns)
+    except OSError:
+        return frozenset()
+
+
+@lru_cache(64)
+def _entries_at(folder: Path, _changed_at: int) -> frozenset[tuple[str, int]]:
+    return frozenset((entry.name, entry.inode()) for entry in os.scandir(folder) if entry.name[0] != ".")
 
 
 def _existing(paths: Iterable[Path], resolve: Callable[[Path], Path] = real) -> list[Path]:

@@ -137,6 +137,23 @@ def test_another_shell_has_the_code_of_the_load_or_does_not_start(place):
     assert not (place / "out/ran").exists()
 
 
+def test_a_file_that_is_saved_beside_the_script_can_be_read(place):
+    library = place.script("# A library.", "version() { echo 1; }", "lib.sh")
+    (place / "app/data").write_text("old")
+    with place.serve(place.script("# @sandbox", f"source app/lib.sh\n{RUN}")) as server:
+        first = server.run("echo $$").text
+        (place / "app/.swap").write_text("new")
+        assert server.run("echo $$").text == first
+        (place / "app/.swap").rename(place / "app/data")
+        assert server.run("cat app/data").text == "new"
+        daemon = server.run("sleep 1000 &>/dev/null & echo $!").text
+        (place / "app/added").touch()
+        assert server.run(f"kill {daemon} && echo stopped").text == "stopped"
+        eventually(lambda: not is_alive(int(daemon)))
+        library.write_text("version() { echo 2; }")
+        assert server.run("version").text == "1"
+
+
 def test_the_hidden_files_of_the_scripts_folder(place):
     (place / "app/.git").mkdir()
     (place / "app/etc").mkdir()
