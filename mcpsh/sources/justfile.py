@@ -1,5 +1,6 @@
 """Reads a justfile's recipes from `just --dump`, which evaluates nothing, and their comments from the files."""
 
+import fnmatch
 import json
 import os
 import re
@@ -66,9 +67,7 @@ def read(project: Project) -> None:
     recipes: dict[str, _Recipe] = {}
     _read_module(project, json.loads(done.stdout), project.path, recipes)
     for recipe in recipes.values():
-        recipe.task.needs = [each.task for each, _ in _dependencies(recipe)]
-        called = (recipe.named(name) for script in _scripts(recipe, {}) for name, _ in _CALL.findall(script))
-        recipe.task.needs += [each.task for each in called if each]
+        recipe.task.needs = [each.task for each, _ in _dependencies(recipe)] + list(_started_by(recipe))
         for question in recipe.attribute("confirm"):
             words = as_prose(question) if isinstance(question, str) else ""
             recipe.task.add_default("confirm", re.sub("[{}$]", "", words))
@@ -124,6 +123,17 @@ def _dependencies(recipe: _Recipe) -> Iterator[tuple[_Recipe, list[Any]]]:
         # Before just 1.57, the dump leaves out the module of a dependency.
         paths = re.findall(rf"(?<![\w:-])(?:[\w-]+::)+{name}(?![\w-])", recipe.code) if recipe.module["modules"] else []
         yield from ((found, each["arguments"]) for found in map(recipe.named, dict.fromkeys([name, *paths])) if found)
+
+
+def _started_by(recipe: _Recipe) -> Iterator[Task]:
+    """Yield each task that a `just …` in a recipe may name. A parameter may be any part of the first name."""
+    aliases = {name: alias["target"] for name, alias in recipe.module["aliases"].items()}
+    for script in _scripts(recipe, {each["name"]: ["*"] for each in recipe.dumped["parameters"]}):
+        for rest in re.findall(r"""(?<![\w.-])just["']?[ \t]([^;&|)\n]*)""", script):
+            for number, word in enumerate(each for each in re.findall(r"[^\s'\"]+", rest) if each[0] != "-"):
+                names = fnmatch.filter([*recipe.module["recipes"], *aliases], word) if number == 0 else []
+                found = (recipe.named(aliases.get(name, name)) for name in names or [word])
+                yield from (each.task for each in found if each)
 
 
 def _write_command(project: Project, recipe: _Recipe) -> None:

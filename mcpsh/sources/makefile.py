@@ -1,10 +1,12 @@
 """Reads a Makefile's targets by parsing it. Even `make -n` and `make -p` would run its `$(shell …)`."""
 
+import fnmatch
 import glob
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from mcpsh.base import text
@@ -21,6 +23,8 @@ _DIRECTIVE = re.compile(
     r"(ifn?eq|ifn?def|else|endif|[-s]?include|(?:un)?export|vpath|undefine|override|-?load)(?=[\s(]|$)"
 )
 _REFERENCE = re.compile(r"\$([({][\w.-]+(?::[^(){}]*)?[)}]|[\w$@<^*?])")
+_CALL = re.compile(r"(?:\$[({]MAKE[)}]|\bmake)(\s[^;&|\n]*)")  # with its arguments
+_ELSEWHERE = r"\s-C\s*+(?!(?:\./?|\$[({]CURDIR[)}])\s)"
 _MAX_DEPTH = 8  # of variables inside variables
 _COMMENT = re.compile(r"(?<!\\)#")
 # These decide which programs make runs, wherever they are used.
@@ -36,6 +40,7 @@ def read(project: Project) -> None:
     offered = {
         task: parameters.take_declared(task, project.header) for task in project.tasks if makefile.is_offered(task)
     }
+    makefile.find_needs([each for declared in offered.values() for each in declared])
     names = {each.name for declared in offered.values() for each in declared}
     run = makefile.variables_run(names) if names else set()
     for task, declared in offered.items():
@@ -145,12 +150,43 @@ class _Makefile:
             tasks = [self._tasks[name] for name in self._words(names) if name in self._tasks]
             self._offered.update(task.name for task in tasks)
             self._describe(tasks if len(tasks) == 1 or "@" in comment else [], comment, where)
-        for task, lists in self._needs.items():
-            task.needs = [self._tasks[name] for each in lists for name in self._words(each) if name in self._tasks]
         for name, where in self._missing:
             if not any(target == name or re.search("[%$]", target) for target in self._tasks):  # a rule may make it
                 raise error_at(where, f"there is no {text.shorten(name)} to include", "Add it, or write -include.")
         self._project.tasks = list(self._tasks.values())
+
+    def find_needs(self, declared: list[Declared]) -> None:
+        """Give each task all that may run with it, through any value of a variable and any pattern rule."""
+        values = defaultdict(list, {name: [*each] for name, each in self._variables.items()})
+        for each in declared:
+            values[each.name] += each.choices
+        patterns = {glob.escape(name).replace("%", "*"): task for name, task in self._tasks.items() if "%" in name}
+        has_tags = any(task.tags for task in self._tasks.values())  # or else there is nothing to inherit
+
+        @cache
+        def with_values(code: str) -> list[str]:
+            texts, seen = [code], set[str]()
+            for each in texts:  # which grows as it goes
+                names = [name for name in re.findall(r"\$[({](?:call\s+)?([\w.-]+)", each) if name not in seen]
+                texts += dict.fromkeys(value for name in names for value in values[name])
+                seen.update(names)
+            return texts
+
+        @cache
+        def named_by(word: str) -> list[Task]:
+            known = re.split(r"\$[({][^(){}]*[)}]|%|\$\*", word)  # what stands between these may be anything
+            found = [self._tasks[word]] if word in self._tasks else []
+            if has_tags and len(known) > 1 and (longest := max(known, key=len)):
+                alike = (task for name, task in self._tasks.items() if longest in name)
+                found += (task for task in alike if re.fullmatch(".*".join(map(re.escape, known)), task.name))
+            is_explicit = word in self._tasks and self.recipes[self._tasks[word]]
+            return found + [task for each, task in patterns.items() if not is_explicit and fnmatch.fnmatch(word, each)]
+
+        for task in self._tasks.values():
+            calls = (call for line in self.recipes[task] for code in with_values(line) for call in _CALL.findall(code))
+            lists = [*self._needs[task], *(call for call in calls if not re.search(_ELSEWHERE, call))]
+            words = (word for names in lists for code in with_values(names) for word in self._words(code))
+            task.needs = list(dict.fromkeys(each for word in words for each in named_by(word)))
 
     def is_offered(self, task: Task) -> bool:
         return task.name in self._offered and not task.name.startswith((".", "_")) and "%" not in task.name
@@ -202,12 +238,10 @@ class _Makefile:
 
     def _add_recipe(self, tasks: list[Task], line: str) -> None:
         self._code.append(line.lstrip("@-+ \t"))
-        calls = re.findall(r"(?:\$[({]MAKE[)}]|\bmake)(\s[^;&|]*)", line)
-        for name, value in re.findall(r"\s(\w+)=(\S+)", "".join(calls)):
+        for name, value in re.findall(r"\s(\w+)=(\S+)", "".join(_CALL.findall(line))):
             self._passed[name].append(value)
         for task in tasks:
             self.recipes[task].append(line)
-            self._needs[task] += (words for words in calls if not re.search(r"\s-C", words))
 
     def _assign(self, name: str, operator: str, value: str) -> None:
         old = self._variables.get(name, [])

@@ -194,6 +194,30 @@ def test_tags_and_the_guards_of_dependencies(source, name):
     assert deploy.scopes == everything.scopes == ("ops",) and everything.background == "required"
 
 
+WAYS_TO_DEPLOY = {
+    "Makefile": (
+        "%.out: deploy-prod\n\t:\nifdef A\nT = deploy-prod\nelse\nT = b\nendif\ndefine RUN\n$(MAKE) $(T)\nendef\n",
+        ["{}: x.out ## A", "{}: $(T) ## A", "{}: ## A\n\t$(RUN)", "{}: ## A\n\t$(MAKE) -C . deploy-prod"],
+        ["# @param E word enum=prod\n{}: deploy-$(E) ## A", "# @param X word enum=deploy-prod\n{}: $(X) ## A"],
+        "{}: $(wildcard *.c) ## A\n\t$(MAKE) -C sub deploy-prod",
+    ),
+    "justfile": (
+        "alias d := deploy-prod\n_b:\n",
+        ["{}:\n  just d", "{}:\n  just _b deploy-prod", "{}:\n  just -f {{{{justfile()}}}} deploy-prod"],
+        ["# @param e word enum=prod\n{} e:\n  just deploy-{{{{e}}}}"],
+        "{}:\n  just _b; echo deploy-prod",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WAYS_TO_DEPLOY)
+def test_an_indirect_way_to_a_task_has_its_guards(source, name):
+    shared, fixed, chosen, harmless = WAYS_TO_DEPLOY[name]
+    tasks = [each.format(f"t{number}") for number, each in enumerate([*fixed, *chosen])] + [harmless.format("other")]
+    spec = load(source(name, "\n".join([shared, "# @scope ops\ndeploy-prod:\n", *tasks, ""]))).spec
+    assert [name for name, tool in spec.tools.items() if not tool.scopes] == ["other"] and len(spec.tools) >= len(tasks)
+
+
 def test_the_header_of_an_include_holds_for_its_tasks(source, tools):
     source("ops.mk", "# @scope ops\n\nA = 1\nwipe: ## Wipe\n")
     found = tools("Makefile", "include ops.mk\ntest: ## Test\n")
