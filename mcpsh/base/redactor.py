@@ -149,7 +149,7 @@ class MaskedStream:
         safe = len(text)
         if reach:
             least, safe = len(text) - reach if len(text) > 2 * reach else 0, text.rfind("\n") + 1
-            while safe > least and ends_in_a_wrapped_line(text[max(0, safe - 58) : safe]):
+            while safe > least and re.search(rf"{_WRAPPED_LINE}\Z", text[max(0, safe - 58) : safe]):
                 safe = text.rfind("\n", 0, safe - 1) + 1
             safe = max(least, self._start_of_unfinished(text, safe, reach))
         spans = self._redactor.spans(text) if safe and reach else []
@@ -167,10 +167,6 @@ class MaskedStream:
         firsts = (each.first_line for each in self._redactor.spellings if each.first_line)
         found = (text.find(line, max(0, end - reach), end) for line in firsts)
         return min((text.rfind("\n", 0, at) + 1 for at in found if at >= 0), default=end)
-
-
-def ends_in_a_wrapped_line(text: str) -> bool:
-    return bool(re.search(rf"{_WRAPPED_LINE}\Z", text))
 
 
 def without_tokens(line: str) -> str:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 
 from mcpsh.base import text
-from mcpsh.base.redactor import MaskedStream, Redactor, ends_in_a_wrapped_line
+from mcpsh.base.redactor import MaskedStream, Redactor
 from mcpsh.wire import jsonrpc
 
 OPEN_ROWS = 200
@@ -304,7 +304,7 @@ class LinesAsProgress:
     ) -> None:
         self._redactor = redactor
         self._report = report
-        self._wrapped = ""  # lines that are held back, as an encoded secret may be split over them
+        self._masked = MaskedStream(redactor, self._report_last)
         self._of_lines = of_lines
         self._unfinished = b""
         self._count = 0
@@ -313,19 +313,14 @@ class LinesAsProgress:
         *lines, unfinished = re.split(rb"[\r\n]+", self._unfinished + chunk)
         longest = 4 * _MAX_MESSAGE_LENGTH + self._redactor.reach
         self._unfinished = unfinished[:longest]
-        self._count += max(0, len(lines) - _LAST_LINES)
-        for line in lines[-_LAST_LINES:]:
-            if said := self._of_lines(text.readable(line[:longest])).strip():
-                self._wrapped += f"{said}\n"
-                if not (ends_in_a_wrapped_line(f" {said[-57:]}\n") and len(self._wrapped) < self._redactor.reach):
-                    self._report_held()
+        self._masked.feed(text.readable(b"".join(line[:longest] + b"\n" for line in lines if line)))
 
-    def _report_held(self) -> None:
-        lines, self._wrapped = self._redactor.mask(self._wrapped).split("\n")[:-1], ""
-        for line in lines:
-            self._count += 1
-            self._report(self._count, None, line[:_MAX_MESSAGE_LENGTH])
+    def _report_last(self, masked: str) -> None:
+        lines = [said for line in self._of_lines(masked).split("\n") if (said := line.strip())]
+        self._count += len(lines)
+        for back in range(min(len(lines), _LAST_LINES), 0, -1):
+            self._report(self._count - back + 1, None, lines[-back][:_MAX_MESSAGE_LENGTH])
 
     def close(self) -> None:
         self.feed(b"\n")
-        self._report_held()
+        self._masked.close()

@@ -13,7 +13,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mcpsh.base.redactor import MaskedStream, Redactor
-from mcpsh.calls.output import Capture
+from mcpsh.calls.output import Capture, LinesAsProgress
 
 SECRETS = st.text(st.sampled_from("aZ07/+=%&-_ '\"\\$!\n\té€😀5Cu"), min_size=1, max_size=12).map("k{}y".format)
 
@@ -221,3 +221,10 @@ def test_an_unfinished_text_shows_no_part_of_a_secret(spell):
     text, redactor = f"45% of 9.. {spell(secret)}", redactor_of(secret)
     for end in range(len("45% of 9.. "), len(text)):
         assert re.fullmatch(r"45% of 9\.\. [A*'\"=\n]*", redactor.mask_unfinished(text[:end]))
+
+
+def test_progress_that_skips_lines_shows_no_half_of_a_wrapped_secret():
+    secret, reports = "a-secret-of-some-length", []
+    progress = LinesAsProgress(redactor_of(secret), lambda *report: reports.append(report[-1]), str)
+    progress.feed(base64.encodebytes(bytes(54) + secret.encode()) + b"more\n" * 19)
+    assert reports == ["***", *["more"] * 19]
