@@ -22,8 +22,8 @@ class Authority(Protocol):
     def is_revoked(self, grant: Grant) -> bool:
         """Return whether a token has lost its place, or one of its scopes, since it was granted."""
 
-    def is_removed(self, name: str) -> bool:
-        """Return whether the caller of this name is known to have been taken out of the callers file."""
+    def is_removed(self, name: str, seen_at: float = 0) -> bool:
+        """Return whether a caller, whom some server admitted at this time, has been taken out of the callers file."""
 
     def may_grant(self, scope: str) -> bool:
         """Return whether any caller could have this scope."""

@@ -73,10 +73,11 @@ class Callers:
         current = self._by_digest.get(grant.digest)
         return not (current and current.name == grant.name and current.scopes >= grant.scopes)
 
-    def is_removed(self, name: str) -> bool:
-        if self._issuer and name not in self._admitted_by:
-            return False  # it may be the subject of a token that this process has not seen
-        is_gone = self._present.isdisjoint(self._admitted_by.get(name, [name]))
+    def is_removed(self, name: str, seen_at: float = 0) -> bool:
+        if name not in self._admitted_by:
+            # It may be the subject of a token that we have not seen, or be in a newer copy of the file than ours.
+            return bool(not self._issuer and self._version and seen_at < self._version[-1] / 1e9)
+        is_gone = self._present.isdisjoint(self._admitted_by[name])
         return is_gone and not self._rules_for(self._latest_claims.get(name, "{}"))  # a rule may have been renamed
 
     def may_grant(self, scope: str) -> bool:

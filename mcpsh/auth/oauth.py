@@ -80,8 +80,8 @@ class AccessTokens:
     def is_revoked(self, grant: Grant) -> bool:
         return bool(self._callers and self._callers.is_revoked(grant))
 
-    def is_removed(self, name: str) -> bool:
-        return bool(self._callers and self._callers.is_removed(name))
+    def is_removed(self, name: str, seen_at: float = 0) -> bool:
+        return bool(self._callers and self._callers.is_removed(name, seen_at))
 
     def may_grant(self, scope: str) -> bool:
         return not self._callers or self._callers.may_grant(scope)

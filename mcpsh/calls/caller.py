@@ -10,6 +10,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
 from mcpsh.config.kinds import OWNER
 from mcpsh.loading.script import LoadedScript
+from mcpsh.script.registry import APPROVE_TOOL
 from mcpsh.script.specs import ToolSpec
 
 _LOGGED_STDERR = 8000
@@ -70,7 +71,7 @@ class Caller(NamedTuple):
 
     def refusal(self, tool: ToolSpec) -> str | None:
         """Return why the operator lets nobody use a tool, or None if it may be used."""
-        if tool.kind != "tool":
+        if tool.kind != "tool" or tool is APPROVE_TOOL:  # for that, the tool that is approved counts
             return None
         if self.read_only and not tool.is_read_only:
             return "this server is running read-only"

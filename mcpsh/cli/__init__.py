@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import signal
 import sys
 
 import click
@@ -64,6 +65,7 @@ def group() -> None:
 def main() -> None:
     if sys.getfilesystemencoding() != "utf-8":  # scripts, settings and arguments are UTF-8, whatever the locale
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if our parent ignores it, no child's status could be read
     if os.getpid() == 1:
         front.stay_behind_as_init()
     gc.disable()  # while importing, which makes no garbage; `running.run` turns it on again

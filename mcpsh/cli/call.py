@@ -111,7 +111,7 @@ def call_command(
     server.observers.append(lambda event: ended.append(event) if isinstance(event, CallRecord) else None)
     terminal.show_warnings(server.log, settings)
 
-    async def call(signals: running.Signals) -> tuple[Json, terminal.LiveOutput, list[str]]:
+    async def call(signals: running.Signals) -> int:
         running.outlive_front(server, signals)
         async with server.running():
             tool = _find(server.registry, source.name, name, is_prompt)
@@ -121,26 +121,30 @@ def call_command(
             watching = partial(terminal.progress_display, request.get("name", ""))
             live = terminal.LiveOutput(is_aside=prints_json or bool(tool.output))
             reply = await LocalClient(server, live).converse(method, request, terminal.fill_form, watching)
-            return reply, live, await terminal.explanation(server, live.job_id) if live.job_id else []
+            explanation = await terminal.explanation(server, live.job_id) if live.job_id else []
+            signals.status = show(reply, live, explanation)  # now, since a server that lingers gives up its streams
+            return signals.status
+
+    def show(reply: Json, live: terminal.LiveOutput, explanation: list[str]) -> int:
+        result = reply.get("result") or {}
+        if prints_json:
+            click.echo(jsontext.indented(result or reply["error"]))
+        elif result:
+            terminal.show_result(live.rest_of(result), re.sub(r"\W+", "-", name).strip("-"), save)
+        else:
+            click.echo(reply["error"]["message"])
+        failed = not result or result.get("isError", False)
+        for line in explanation:
+            terminal.remark(line)
+        if ended and not live.job_id:
+            # On one screen, stderr that the model's text has just shown would come twice.
+            is_on_screen = not prints_json and os.path.sameopenfile(1, 2)
+            shown = [block.get("text") for block in result.get("content", ())] if is_on_screen else []
+            _summarise(ended[-1], failed, shown)
+        return int(failed)
 
     with logging_to(server.log, settings, None):
-        reply, live, explanation = running.run(call)
-    result = reply.get("result") or {}
-    if prints_json:
-        click.echo(jsontext.indented(result or reply["error"]))
-    elif result:
-        terminal.show_result(live.rest_of(result), re.sub(r"\W+", "-", name).strip("-"), save)
-    else:
-        click.echo(reply["error"]["message"])
-    failed = not result or result.get("isError", False)
-    for line in explanation:
-        terminal.remark(line)
-    if ended and not live.job_id:
-        # On one screen, stderr that the model's text has just shown would come twice.
-        is_on_screen = not prints_json and os.path.sameopenfile(1, 2)
-        shown = [block.get("text") for block in result.get("content", ())] if is_on_screen else []
-        _summarise(ended[-1], failed, shown)
-    sys.exit(int(failed))
+        sys.exit(running.run(call))
 
 
 def _grant(name: str | None, scopes: tuple[str, ...]) -> Grant | None:

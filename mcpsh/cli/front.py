@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,8 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 line: socket.socket | None = None  # to the front, in a detached server. Each byte from there is a signal's number
 is_released = False
-_inherited: list[os.stat_result] = []
+_keyboard: socket.socket | None = None  # to the front, which answers each byte with a line from the terminal
+_inherited: dict[int, os.stat_result] = {}
 
 
 def detach(own: int | None = None) -> None:
@@ -25,13 +27,16 @@ def detach(own: int | None = None) -> None:
 
     All that is open now counts as the front's, for `release`, except the descriptor `own`.
     """
-    global line
-    _inherited.extend(file for descriptor, file in _open_files().items() if descriptor != own)
+    global line, _keyboard
+    _inherited.update((descriptor, file) for descriptor, file in _open_files().items() if descriptor != own)
     to_front, to_server = socket.socketpair()
+    keyboard, reader = socket.socketpair()
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     if child := os.fork():
         to_front.close()
         os.waitpid(child, 0)
+        if os.isatty(0):
+            threading.Thread(target=_pass_lines_to, args=[reader]).start()
         _pass_signals_to(lambda number: to_server.send(bytes([number])))
         _exit_with_status_from(to_server)
     os.setsid()
@@ -39,7 +44,21 @@ def detach(own: int | None = None) -> None:
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     to_server.close()
-    line = to_front
+    reader.close()
+    line, _keyboard = to_front, keyboard
+
+
+def source_of_a_line() -> int:
+    """Return the descriptor from which to read the next line of stdin.
+
+    Only the front may read a terminal. Job control does not reach a detached process, which after Ctrl-Z would take
+    what is typed at the shell for its answer.
+    """
+    if not (_keyboard and os.isatty(0)):
+        return 0
+    with suppress(OSError):
+        _keyboard.send(b"?")
+    return _keyboard.fileno()
 
 
 def release(status: int, *still_written: Path | None) -> None:
@@ -52,9 +71,12 @@ def release(status: int, *still_written: Path | None) -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
+    # The streams have been copied. Others go by their numbers, since unlike files can look the same: on Linux, an
+    # inherited eventfd and the event loop's own epoll do.
+    streams = [file for descriptor, file in _inherited.items() if descriptor <= 2]
     with open(os.devnull, "r+b") as nothing:
         for descriptor, file in _open_files().items():
-            if _is_among(file, _inherited) and not _is_among(file, kept):
+            if (descriptor in _inherited or _is_among(file, streams)) and not _is_among(file, kept):
                 os.dup2(nothing.fileno(), descriptor, inheritable=descriptor <= 2)
     with suppress(OSError):
         line.send(bytes([status & 255]))
@@ -89,6 +111,12 @@ def _pass_signals_to(send: Callable[[int], object]) -> None:
     for number in SIGNALS:
         signal.signal(number, pass_on)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+
+def _pass_lines_to(server: socket.socket) -> None:
+    with suppress(OSError), server, open(0, "rb", buffering=0, closefd=False) as terminal:
+        while server.recv(1) and (typed := terminal.readline()).endswith(b"\n"):
+            server.sendall(typed)
 
 
 def _exit_with_status_from(server: socket.socket) -> NoReturn:

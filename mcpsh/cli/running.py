@@ -27,7 +27,7 @@ class Signals:
         self.stop = asyncio.Event()
         self.hurry = asyncio.Event()  # set by a second signal
         self.is_handled = False
-        self.last = 0  # the number of the latest one
+        self.status = 0  # the command's exit status, if it is cancelled or leaves jobs behind
         self.on_direct_signal: Callable[[], None] = lambda: None  # for one that did not come through the front
 
 
@@ -49,12 +49,12 @@ async def _supervise(main: Callable[[Signals], Coroutine[Any, Any, T]]) -> T:
     seen_from: set[str] = set()  # what signals all our processes reaches us twice, and that is no second signal
 
     def on_signal(number: int, source: str) -> None:
-        signals.last = number
         (signals.hurry if source in seen_from else signals.stop).set()
         seen_from.add(source)
         if source == "direct":
             signals.on_direct_signal()
         if not signals.is_handled:
+            signals.status = 128 + number
             task.cancel()
 
     def on_front(line: socket.socket) -> None:
@@ -74,18 +74,14 @@ async def _supervise(main: Callable[[Signals], Coroutine[Any, Any, T]]) -> T:
     task = asyncio.create_task(main(signals))
     await asyncio.wait([task])
     if task.cancelled():
-        sys.exit(128 + signals.last)
+        sys.exit(signals.status)
     return task.result()
 
 
 def outlive_front(server: "McpServer", signals: Signals) -> None:
     """Have a server let its front go when only jobs are left, and end those on a signal that is meant for it."""
-
-    def release() -> None:
-        status = 128 + signals.last if signals.last and not signals.is_handled else 0
-        front.release(status, server.settings.audit_log, server.settings.log_file)
-
-    server.on_lingering, signals.on_direct_signal = release, server.end_jobs_at_exit
+    server.on_lingering = lambda: front.release(signals.status, server.settings.audit_log, server.settings.log_file)
+    signals.on_direct_signal = server.end_jobs
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from mcpsh.base.errors import Location, McpshError
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log, Record
 from mcpsh.calls.failures import Failed, Failure
+from mcpsh.cli import front
 from mcpsh.config.settings import Settings
 from mcpsh.schema.messages import describe_schema, faults_of
 from mcpsh.schema.repair import repair
@@ -109,16 +110,16 @@ async def fill_form(params: Json) -> Json:
 
 async def _read_line() -> str | None:
     """Read a line without blocking the event loop, which has to see Ctrl-C."""
-    line = b""
+    line, source = b"", front.source_of_a_line()
     while not line.endswith(b"\n"):
-        if stdio.can_be_polled(0):
+        if stdio.can_be_polled(source):
             is_readable, loop = asyncio.Event(), asyncio.get_running_loop()
-            loop.add_reader(0, is_readable.set)
+            loop.add_reader(source, is_readable.set)
             try:
                 await is_readable.wait()
             finally:
-                loop.remove_reader(0)
-        if not (byte := os.read(0, 1)):
+                loop.remove_reader(source)
+        if not (byte := os.read(source, 1)):
             break
         line += byte
     if not (line.endswith(b"\n") and os.isatty(0)):

@@ -54,6 +54,7 @@ class Config(NamedTuple):
     identity: Mapping[str, str] = {}
     secrets: Mapping[str, str] = {}  # the values of the SECRETS that are set
     warnings: Sequence[str] = ()
+    in_env_file: frozenset[str] = frozenset()  # the names of the variables in --env-file
     trace: bool = False  # whether bash shows each command of a call, for `mcpsh call --trace`
     shows_all_output: bool = False  # whether text has no default limit, for `mcpsh call`
     is_checking: bool = (
@@ -114,11 +115,8 @@ def resolve(
     from_file = read_toml(file, is_checking) if file else ConfigFile([ScriptConfig(path) for path in paths], {}, {}, [])
     chosen = {name: _read_setting(name, value, spell(name)) for name, value in given.items()}
     env_file = chosen.get("env_file") or environ.get(variable("env_file")) or from_file.settings.get("env_file")
-    if env_file:
-        environ = {
-            **environ,
-            **{k: v for k, v in read_env_file(kinds.FILE.read(env_file)).items() if not environ.get(k)},
-        }
+    from_env_file = read_env_file(kinds.FILE.read(env_file)) if env_file else {}
+    environ = {**environ, **{name: value for name, value in from_env_file.items() if not environ.get(name)}}
     variables, warnings = _read_variables(environ)
     values: dict[str, Any] = {}
     for name, option in OPTIONS.items():
@@ -145,6 +143,7 @@ def resolve(
         from_file.identity,
         secrets,
         [*from_file.warnings, *warnings],
+        frozenset(from_env_file),
         is_checking=is_checking,
     )
 

@@ -16,13 +16,11 @@ from mcpsh.calls.caller import Caller, CallRecord
 from mcpsh.calls.context import Services
 from mcpsh.calls.elicitation import ASK
 from mcpsh.calls.failures import Failed, Failure, out_of_scope
-from mcpsh.config.resolving import source_kind
 from mcpsh.jobs import record
-from mcpsh.jobs.executor import caller_of
+from mcpsh.jobs.calling import caller_of
 from mcpsh.jobs.record import Job, JobResult, State
-from mcpsh.jobs.service import JobService, explained
-from mcpsh.loading.script import LoadedScript
-from mcpsh.loading.starting import script_text
+from mcpsh.jobs.service import JobService
+from mcpsh.jobs.versions import is_unchanged
 
 _ADOPTION_SECONDS = 5.0  # how long an approved job is left to other servers, which may have its version
 
@@ -41,12 +39,7 @@ class Approvals:
 
     async def open_to(self, caller: Caller) -> list[Job]:
         """Return the pending requests that a caller may decide, the oldest first."""
-
-        def look() -> list[Job]:
-            return self._jobs.settled(self._store.in_states(self._jobs.script_names(), [State.PENDING]))
-
-        with explained():
-            pending = [job for job in await self._store.run(look) if job.state == State.PENDING]
+        pending = (job for job in await self._jobs.in_states(State.PENDING) if self._is_ours(job, caller))
         allowed = (job for job in pending if job.caller != caller.name and caller.has([job.approval_scope or ""]))
         return sorted(allowed, key=lambda job: job.created)
 
@@ -60,6 +53,9 @@ class Approvals:
             raise Failed(Failure("permission_denied", (message,)))
         if not caller.has([job.approval_scope]):
             raise Failed(out_of_scope(f"Approving {job.tool}", [job.approval_scope]))
+        if not (caller.sees_all_jobs or self._is_ours(job, caller)):
+            message = f"The request {job.id} was made on a server with other callers or tools. Decide on it there."
+            raise Failed(Failure("permission_denied", (message,)))
         if job.state != State.PENDING:
             raise Failed(_no_longer_open(job))
         return job
@@ -81,8 +77,8 @@ class Approvals:
         message = f"{text.one_line(approver.display_name)} denied this call of {job.tool}, so it did not run."
         denial = Failure("permission_denied", (f"{message} Tell the user, and do not call it again unless they ask.",))
         state = State.APPROVED if is_approved else State.COMPLETED
-        with explained(), suppress(_TooLate):
-            job = await self._store.run(self._move, job, state, denial, approver=approver.name)
+        with suppress(_TooLate):
+            job = await self._jobs.in_store(self._move, job, state, denial, approver.name)
             self._report(job, request, None if is_approved else denial)
             return job
         raise Failed(_no_longer_open(await self._jobs.find(job.id, approver, to_approve=True)))
@@ -90,28 +86,30 @@ class Approvals:
     async def start(self, job: Job, has_last_word: bool) -> bool:
         """Queue an approved job, and return True. If its code or settings are not ours, fail it instead."""
         tool = self._jobs.tool_for(job)
-        is_ours = await in_thread(_is_unchanged, tool.script) if tool else False
-        if tool and is_ours:
-            with suppress(_TooLate, McpshError):  # another server has it, or else the next look tries again
-                await self._jobs.enqueue(job, tool, partial(self._move, job, State.QUEUED))
-            return True
-        if has_last_word or time.time() - job.updated > _ADOPTION_SECONDS:
-            request, stale = await self._request_of(job), record.outdated(job)
-            try:
-                with explained():
-                    self._report(await self._store.run(self._move, job, State.COMPLETED, stale), request, stale)
-            except _TooLate:
-                return True
-        return False
+        is_runnable = await in_thread(is_unchanged, tool.script) if tool else False
+        with suppress(_TooLate):  # another server has it
+            if tool and is_runnable:
+                with suppress(Failed):  # the process for jobs has loaded other code
+                    with suppress(McpshError):  # the next look tries again
+                        await self._jobs.enqueue(job, tool, partial(self._move, job, State.QUEUED))
+                    return True
+            if has_last_word or time.time() - job.updated > _ADOPTION_SECONDS:
+                request, stale = await self._request_of(job), record.outdated(job)
+                self._report(await self._jobs.in_store(self._move, job, State.COMPLETED, stale), request, stale)
+            return False
+        return True
 
     async def start_approved(self) -> None:
         """Start the jobs that were approved elsewhere, such as on the command line."""
-        with explained():
-            approved = await self._store.run(self._store.in_states, self._jobs.script_names(), [State.APPROVED])
-            approved = await self._store.run(self._jobs.settled, approved) if approved else []
-        for job in approved:
-            if job.state == State.APPROVED:
+        for job in await self._jobs.in_states(State.APPROVED):
+            if self._is_ours(job, self._jobs.operator):
                 await self.start(job, has_last_word=False)
+
+    def _is_ours(self, job: Job, caller: Caller) -> bool:
+        """Return whether a request is this server's business. Others of the same script may share its store."""
+        tool = self._server.registry.tools.get(job.tool)
+        has_its_callers = self._jobs.has_workers or job.admitted_by in (None, self._jobs.admits_by)
+        return has_its_callers and not (tool and caller.refusal(tool))
 
     def _move(self, job: Job, state: State, failure: Failure | None = None, approver: str | None = None) -> Job:
         """Give a job its next state, with this failure if that completes it. Raises _TooLate. This blocks."""
@@ -128,10 +126,9 @@ class Approvals:
         return moved
 
     async def _request_of(self, job: Job) -> Json:
-        with explained():
-            if request := await self._store.run(self._store.document, job.id, "request"):
-                return request
-            now = await self._store.run(self._store.get, job.id)
+        if request := await self._jobs.in_store(self._store.document, job.id, "request"):
+            return request
+        now = await self._jobs.in_store(self._store.get, job.id)
         raise Failed(_no_longer_open(now or job))
 
     def _report(self, job: Job, request: Json, failure: Failure | None) -> None:
@@ -147,14 +144,6 @@ class Approvals:
 def _visible(line: str) -> str:
     """Escape each character that a reader would not see, such as a line break or a zero-width space."""
     return "".join(each if each.isprintable() else jsontext.compact_ascii(each)[1:-1] for each in line)
-
-
-def _is_unchanged(script: LoadedScript) -> bool:
-    """Return whether a script would still run what it loaded. A Makefile or the like is read again by each run."""
-    try:
-        return not source_kind(script.served.path) or script_text(script.served, script.config) == script.content
-    except McpshError:
-        return False
 
 
 def _no_longer_open(job: Job) -> Failure:

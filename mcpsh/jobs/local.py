@@ -6,7 +6,6 @@ for each of its jobs. So a process that can take a job's lock knows that nothing
 
 import fcntl
 import json
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,26 +13,25 @@ from pathlib import Path
 
 from mcpsh.config.resolving import ScriptConfig, real_path
 from mcpsh.jobs import record
+from mcpsh.jobs.backend import Backend
 from mcpsh.jobs.database import Sqlite
 from mcpsh.jobs.record import ACTIVE, Job
 from mcpsh.jobs.store import Store
+from mcpsh.loading.script import LoadedScript
 from mcpsh.script.specs import ScriptSpec
 
 
-class LocalBackend:
-    """Keeps jobs in SQLite. Its methods block, and raise StoreError."""
-
-    heartbeat_seconds = math.inf
+class LocalBackend(Backend):
+    """Keeps jobs in SQLite."""
 
     def __init__(self, folder: Path) -> None:
         self.database = Sqlite(folder)
         self.store = Store(self.database)
-        self.lock: int | None = None  # the descriptor of this process's lock, once it has had a job
+        self._lock: int | None = None  # the descriptor of this process's lock, once it has had a job
         self._folder = folder
         self._lock_name = f"process-{os.urandom(8).hex()}.lock"
 
-    @staticmethod
-    def script_name(served: ScriptConfig, spec: ScriptSpec) -> str:
+    def script_name(self, served: ScriptConfig, spec: ScriptSpec) -> str:
         return json.dumps([str(real_path(served.path)), served.prefix])
 
     def own_lock(self) -> str:
@@ -46,13 +44,17 @@ class LocalBackend:
                         left.unlink(missing_ok=True)
                 self.close()
                 draft = self._folder / f"{self._lock_name}.new"  # so that nobody finds it before it is held
-                self.lock = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
-                fcntl.flock(self.lock, fcntl.LOCK_EX)
+                self._lock = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
                 draft.rename(self._folder / self._lock_name)
         return self._lock_name
 
-    def linked(self, id: str, lock_name: str | None, write: Callable[[], Job]) -> Job:
-        """Tie a job to a process's lock, by default ours, and then have `write` make it active."""
+    def share_lock(self, script: LoadedScript) -> None:
+        """Have a shell's processes keep our lock if we die, so that a job's slot is not free while its tool runs."""
+        if self._lock is not None:
+            script.shell.hold_until_gone(self._lock)
+
+    def linked(self, id: str, write: Callable[[], Job], lock_name: str | None = None) -> Job:
         link = self._folder / f"{id}.lock"
         with self._explained():
             if link.is_symlink() and not _is_held(link):  # by a server that died while it was starting the job
@@ -82,11 +84,11 @@ class LocalBackend:
             os.unlink(self._folder / f"{id}.lock")
 
     def close(self) -> None:
-        if self.lock is not None:
+        if self._lock is not None:
             with suppress(OSError):
                 os.unlink(self._folder / self._lock_name)
-            os.close(self.lock)
-            self.lock = None
+            os.close(self._lock)
+            self._lock = None
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from mcpsh.config.resolving import ScriptConfig
 from mcpsh.jobs import database, record
+from mcpsh.jobs.backend import Backend
 from mcpsh.jobs.database import CommitUnconfirmed, Database, Run, StoreError
 from mcpsh.jobs.record import ACTIVE, Job
 from mcpsh.jobs.store import Store
@@ -172,7 +173,7 @@ def _queue_steps() -> list[Path]:
     return sorted(Path(procrastinate.schema.SchemaManager.get_migrations_path()).glob("*.sql"))
 
 
-class PostgresBackend:
+class PostgresBackend(Backend):
     """Leaves jobs in Postgres for `mcpsh worker` processes to take."""
 
     heartbeat_seconds = 2.0
@@ -182,8 +183,7 @@ class PostgresBackend:
         self.store = Store(self.database)
         self.store.on_turn.append(self.database.wake_worker)
 
-    @staticmethod
-    def script_name(served: ScriptConfig, spec: ScriptSpec) -> str:
+    def script_name(self, served: ScriptConfig, spec: ScriptSpec) -> str:
         """Return a name for the script that, unlike its path, is the same on every machine."""
         return json.dumps([spec.header.name, served.prefix])
 
@@ -199,11 +199,11 @@ class PostgresBackend:
         could_report = uptime > SILENT_SECONDS and self.database.seconds_since_outage() > _RECONNECT_SECONDS
 
         def settle(job: Job) -> Job:
-            silence = now - job.updated
-            is_over = could_report and silence > SILENT_SECONDS if job.holder else silence > job.ttl
+            silence, lacks_worker = now - job.updated, not job.holder and job.version not in versions
+            is_over = could_report and silence > SILENT_SECONDS if job.holder else lacks_worker and silence > job.ttl
             if job.state in ACTIVE and (is_over or not (job.holder or job.has_settings)):
                 job = self.store.change(job.id, partial(_abandoned, job.updated)) or job
-            return job._replace(lacks_worker=not job.holder and job.version not in versions)
+            return job._replace(lacks_worker=lacks_worker)
 
         return list(map(settle, jobs))
 

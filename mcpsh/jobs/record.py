@@ -36,6 +36,7 @@ class State(enum.StrEnum):
 FINAL = (State.COMPLETED, State.CANCELLED, State.LOST)
 UNFINISHED = tuple(state for state in State if state not in FINAL)
 ACTIVE = (State.QUEUED, State.RUNNING, State.ASKING)  # a process has to be alive for these
+WAITING = tuple(state for state in UNFINISHED if state != State.RUNNING)
 NO_CALLER = ""  # marks a row that only holds a slot, for a foreground call that shares a limit with jobs
 
 
@@ -67,6 +68,7 @@ class Job(NamedTuple):
     has_settings: bool = False  # whether `version` covers the settings, which that of 0.2.0 did not
     last_line: str = ""  # of its output, while that line is unfinished
     stderr: str = ""  # the end of it so far
+    admitted_by: str | None = None  # the callers file, or else the issuer, of the server that accepted it
     approval_scope: str | None = None
     approver: str | None = None  # who approved or denied it
     lacks_worker: bool = False  # whether no live worker has its version. Each look at the job works this out anew
@@ -189,6 +191,9 @@ def without_a_result(job: Job) -> Failure:
 
 
 def expired(job: Job) -> Failure:
+    if job.approver:
+        message = f"{job.tool} was approved, but no server started it in time. It is safe to call it again."
+        return Failure("stale_state", (message,))
     message = f"Nobody approved this call of {job.tool} in time, so it did not run. Ask the user how to go on."
     return Failure("permission_denied", (message,))
 

@@ -11,36 +11,37 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TypeVar, TypeVarTuple
 
 from mcpsh.base import jsontext, text
 from mcpsh.base.errors import McpshError, ShuttingDown, missing_extra
 from mcpsh.base.jsontext import Json
-from mcpsh.base.waiting import uninterrupted
+from mcpsh.base.redactor import Redactor
+from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.calls.caller import Caller
 from mcpsh.calls.context import CallContext, Services
 from mcpsh.calls.elicitation import StateId
 from mcpsh.calls.failures import Failed, Failure, not_configured, not_started
 from mcpsh.calls.paging import Expired, Readable
-from mcpsh.config.resolving import Config
+from mcpsh.config.resolving import Config, real_path
 from mcpsh.jobs import record
+from mcpsh.jobs.backend import Backend
+from mcpsh.jobs.calling import request_of
 from mcpsh.jobs.database import CommitUnconfirmed, StoreError
-from mcpsh.jobs.executor import JobExecutor, request_of
+from mcpsh.jobs.executor import JobExecutor
 from mcpsh.jobs.local import LocalBackend
 from mcpsh.jobs.process import JobProcess, start_job_process
 from mcpsh.jobs.record import NO_CALLER, UNFINISHED, Job, JobResult, State
 from mcpsh.jobs.runner import JobRunner
 from mcpsh.jobs.store import StoreFull, find_output, share_output
-from mcpsh.jobs.versions import shares_limit_with_jobs, slot_of, version_of
+from mcpsh.jobs.versions import is_unchanged, shares_limit_with_jobs, slot_of, version_of
 from mcpsh.jobs.watcher import Watcher
 from mcpsh.loading.script import Tool
 
-if TYPE_CHECKING:
-    from mcpsh.jobs.postgres import PostgresBackend
-
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 _MAX_LISTED = 50
 _MAX_APPROVED_BYTES = 65536
-_WAITING = [state for state in UNFINISHED if state != State.RUNNING]
 _ID = re.compile("(job|out-)[0-9a-f]{16,20}")
 
 
@@ -54,7 +55,7 @@ class JobService:
         """A server that `is_detached` from whoever started it can outlive them, and so runs its local jobs itself."""
         self._server = server
         self._config = config
-        self._operator = operator
+        self.operator = operator
         self._settings = config.settings
         where = self._settings.store
         folder = where.absolute() if isinstance(where, Path) else config.default_store
@@ -63,14 +64,19 @@ class JobService:
         self.watcher = Watcher(self.store, self.settled, server.log)
         self._key = config.secrets.get("state_key") or os.urandom(32).hex()  # for secret arguments
         self.runner = JobRunner(server, self.backend, self.watcher, self._key)
-        self._needs_process = isinstance(self.backend, LocalBackend) and not is_detached
+        self.has_workers = isinstance(where, str)
+        callers = self._settings.callers
+        self.admits_by = (
+            str(real_path(callers.absolute().parent) / callers.name) if callers else self._settings.oauth_issuer
+        )
+        self._needs_process = not (self.has_workers or is_detached)
         self._process: JobProcess | None = None
         self._starting_process = asyncio.Lock()
 
     async def prepare(self) -> None:
         """Get ready to take jobs. Raises McpshError if that can never work, and only logs a store that is down."""
         try:
-            if not isinstance(self.backend, LocalBackend):
+            if self.has_workers:
                 await self.store.run(self.store.get, "")
             elif self._needs_process:
                 await self._process_for(None)  # now, so that a later edit of a file cannot reach its load
@@ -79,6 +85,11 @@ class JobService:
                 raise
             self._server.log.write(logging.WARNING, "background jobs cannot be used for now", detail=str(error))
 
+    async def in_store(self, method: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Call a method that uses the store."""
+        with explained():
+            return await self.store.run(method, *arguments)
+
     def script_names(self) -> list[str]:
         """Return the name that each script has in the store."""
         return list(map(self.backend.script_name, self._config.scripts, self._server.registry.specs))
@@ -86,7 +97,7 @@ class JobService:
     def tools(self, name: str | None = None) -> Iterator[Tool]:
         """Yield the background tools that the operator allows, or the one of this name."""
         for spec in self._server.registry.background:
-            if name in (None, spec.name) and not self._operator.refusal(spec):
+            if name in (None, spec.name) and not self.operator.refusal(spec):
                 yield from filter(None, [self._server.mount_of(spec).script.tool("tool", spec.name)])
 
     def tool_for(self, job: Job) -> Tool | None:
@@ -96,17 +107,21 @@ class JobService:
     async def submit(self, ctx: CallContext, tool: Tool) -> Job:
         """Return the job for a call that has passed every check, once it is safely stored."""
         scope = tool.spec.approval_scope
+        answers = [answer.value for answer in ctx.elicitation.answers]
         if not ctx.secret_arguments:
-            self._refuse_secrets([ctx.arguments, [answer.value for answer in ctx.elicitation.answers]])
-        elif (scope or not isinstance(self.backend, LocalBackend)) and "state_key" not in self._config.secrets:
+            _refuse_secrets(self._server.redactor, [ctx.arguments, answers])
+        elif (scope or self.has_workers) and "state_key" not in self._config.secrets:
             raise Failed(not_configured(tool.name, ["MCPSH_STATE_KEY, with which a job's secret argument is stored"]))
-        if scope and len(jsontext.compact_digits(ctx.arguments).encode()) > _MAX_APPROVED_BYTES:
-            message = (
-                f"The arguments are over {_MAX_APPROVED_BYTES // 1024} KiB, which is more than an approver can read."
-            )
-            raise Failed(Failure("invalid_input", (f"{message} Send less.",)))
-        job = self._new_job(tool, ctx.caller.name)._replace(version=version_of(tool), ttl=self._settings.job_ttl)
-        job = job._replace(state=State.PENDING, approval_scope=scope) if scope else job
+        job = self._new_job(tool, ctx.caller.name)._replace(
+            version=version_of(tool), ttl=self._settings.job_ttl, admitted_by=self.admits_by
+        )
+        if scope:
+            _check_readable(ctx, answers)
+            if not await in_thread(is_unchanged, tool.script):  # then no approval could ever run it
+                cause = f"{tool.script.served.path.name} has been edited since the server loaded it"
+                message = f"{tool.name} did not run, because {cause}. Ask the user to restart the server."
+                raise Failed(Failure("user_action_required", (message,)))
+            job = job._replace(state=State.PENDING, approval_scope=scope)
         add = partial(self._add, job, request_of(ctx, self._key), self._settings.max_jobs)
         with explained(f"{tool.name} did not run"):
             try:
@@ -125,12 +140,12 @@ class JobService:
         """Have `write` put a job in the store's queue, and see to it that something will run it."""
 
         async def enqueue() -> Job:
-            if not isinstance(self.backend, LocalBackend):
+            if self.has_workers:
                 return await self.store.run(write)
             process = await self._process_for(job) if self._needs_process else None
             if process and not process.can_run(job.version):
                 raise Failed(record.outdated(job)._replace(detail="the script was edited after the server loaded it"))
-            queued = await self.store.run(self.backend.linked, job.id, process and process.lock_name, write)
+            queued = await self.store.run(self.backend.linked, job.id, write, process.lock_name if process else None)
             process.send(queued) if process else self.runner.run(queued, tool)
             return queued
 
@@ -153,9 +168,8 @@ class JobService:
             is_request = job and to_approve and job.approval_scope and job.script in self.script_names()
             return self.settled([job])[0] if job and (is_request or self._may_see(caller, job)) else None
 
-        with explained():
-            if job := await self.store.run(look):
-                return job
+        if job := await self.in_store(look):
+            return job
         message = f"There is no job {text.quoted(id)}; it may have expired. Find the ids with mcpsh_jobs."
         raise Failed(Failure("resource_not_found", (message,)))
 
@@ -166,33 +180,24 @@ class JobService:
             jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, _MAX_LISTED)
             return self.settled([job for job in jobs if self._may_see(caller, job)])
 
-        with explained():
-            return await self.store.run(look)
+        return await self.in_store(look)
+
+    async def in_states(self, *states: State) -> list[Job]:
+        """Return every caller's jobs that are in one of these states."""
+        found = await self.in_store(lambda: self.settled(self.store.in_states(self.script_names(), states)))
+        return [job for job in found if job.state in states and job.caller != NO_CALLER]
 
     async def count_by_state(self) -> Counter[str]:
         """Return how many jobs are in each state that is not final."""
-        with explained():
-            jobs = [job for job in await self.store.run(self.sweep) if job.caller != NO_CALLER]
+        jobs = await self.in_states(*UNFINISHED)
         return Counter({str(state): sum(job.state == state for job in jobs) for state in UNFINISHED})
 
     async def cancel(self, job: Job) -> Job:
-        with explained():
-            return await self.store.run(self.store.change, job.id, record.cancelled) or job
-
-    async def callers_with_waiting_jobs(self) -> set[str]:
-        with explained():
-            return await self.store.run(self.store.callers_in, self.script_names(), _WAITING)
-
-    async def cancel_waiting(self, caller: str) -> list[Job]:
-        """Cancel all of a caller's jobs that are not running, and return them."""
-        with explained():
-            waiting = await self.store.run(self.store.in_states, self.script_names(), _WAITING)
-        return [await self.cancel(job) for job in waiting if job.caller == caller]
+        return await self.in_store(self.store.change, job.id, record.cancelled) or job
 
     async def answer(self, job: Job, responses: Mapping[str, Json]) -> None:
-        self._refuse_secrets(dict(responses))
-        with explained():
-            await self.store.run(self.store.change, job.id, partial(record.answered, responses))
+        _refuse_secrets(self._server.redactor, dict(responses))
+        await self.in_store(self.store.change, job.id, partial(record.answered, responses))
 
     async def use_state(self, state: StateId, name: str) -> bool:
         """Mark the `requestState` of a call of `name` as used, for all who share the store. False if it was before."""
@@ -200,17 +205,14 @@ class JobService:
             return await self.store.run(self.store.use_state, state.nonce, state.expires)
 
     async def result(self, job: Job) -> JobResult:
-        with explained():
-            stored = await self.store.run(self.store.document, job.id, "result")
-        if not stored:
+        if not (stored := await self.in_store(self.store.document, job.id, "result")):
             raise Failed(Failure("resource_not_found", (f"The result of job {job.id} has just expired.",)))
         return JobResult.from_json(stored)
 
     async def output(self, job: Job, offset: int, size: int) -> bytes:
         """Return a part of the output that a job had when it was read."""
         size = min(size, job.output_size - offset)
-        with explained():
-            return await self.store.run(self.store.read, job.id, offset, size) if size > 0 else b""
+        return await self.in_store(self.store.read, job.id, offset, size) if size > 0 else b""
 
     def find_output(self, id: str, caller: str) -> Readable:
         """Return an output that the store keeps, for mcpsh_read. This blocks, and raises Expired."""
@@ -235,10 +237,9 @@ class JobService:
             return job._replace(state=State.COMPLETED) if is_over else job
 
         def settle(job: Job) -> Job:
-            if expire(job) is job:
-                return job
-            failure = record.outdated(job) if job.approver else record.expired(job)
-            return self.store.change(job.id, expire, JobResult(failure)) or job
+            return (
+                job if expire(job) is job else self.store.change(job.id, expire, JobResult(record.expired(job))) or job
+            )
 
         return list(map(settle, self.backend.settled(jobs)))
 
@@ -249,12 +250,10 @@ class JobService:
     async def close(self) -> None:
         if self._process:
             self._process.writer.close()
-        for task in self.runner.tasks:
-            task.cancel()
+        self.runner.cancel()
         self.watcher.close()
         await self.store.close()
-        if isinstance(self.backend, LocalBackend):
-            self.backend.close()
+        self.backend.close()
 
     def _new_job(self, tool: Tool, caller: str) -> Job:
         script, spec = tool.script, tool.spec
@@ -279,19 +278,16 @@ class JobService:
 
     async def _hold_slot(self, tool: Tool, until: "ExitStack[None]") -> None:
         """Take a slot in the store, as a row that no caller sees, so that the jobs of other processes count too."""
-        holder, has_turn = os.urandom(8).hex(), asyncio.get_running_loop().create_future()
-        row = self._new_job(tool, NO_CALLER)._replace(holder=holder, is_idempotent=False)
+        has_turn = asyncio.get_running_loop().create_future()
+        row = self._new_job(tool, NO_CALLER)._replace(holder=os.urandom(8).hex(), is_idempotent=False)
 
-        async def hold(executor: JobExecutor) -> None:
-            if await executor.claim() and not has_turn.done():
-                has_turn.set_result(None)
-                await asyncio.Event().wait()
+        async def hold(_: JobExecutor) -> None:
+            has_turn.set_result(None)
+            await asyncio.Event().wait()
 
         async def add() -> asyncio.Task[None]:
-            write = partial(self._add, row, {}, math.inf)
-            if isinstance(self.backend, LocalBackend):
-                write = partial(self.backend.linked, row.id, None, write)
-            task = self.runner.execute(await self.store.run(write), holder, hold)
+            added = await self.store.run(self.backend.linked, row.id, partial(self._add, row, {}, math.inf))
+            task = self.runner.execute(added, hold)
             until.callback(self.runner.executors[row.id].stop)
             return task
 
@@ -322,10 +318,20 @@ class JobService:
         is_theirs = job.caller == caller.name or (caller.sees_all_jobs and job.caller != NO_CALLER)
         return is_theirs and job.script in self.script_names() and is_allowed
 
-    def _refuse_secrets(self, value: object) -> None:
-        if self._server.redactor.mask_json(value) != value:
-            message = "A value holds one of the server's secrets, and a job would have to store it. Leave it out."
-            raise Failed(Failure("invalid_input", (message,)))
+
+def _refuse_secrets(redactor: Redactor, value: object) -> None:
+    if redactor.mask_json(value) != value:
+        message = "A value holds a secret, and a job would have to store it. Leave it out."
+        raise Failed(Failure("invalid_input", (message,)))
+
+
+def _check_readable(ctx: CallContext, answers: list[str]) -> None:
+    """Raise Failed unless an approver can read all of a call. A secret argument would mask its text in the others."""
+    shown = {name: value for name, value in ctx.arguments.items() if name not in ctx.secret_arguments}
+    _refuse_secrets(ctx.redactor, [shown, answers])
+    if len(jsontext.compact_digits([ctx.arguments, answers]).encode()) > _MAX_APPROVED_BYTES:
+        message = f"The arguments are over {_MAX_APPROVED_BYTES // 1024} KiB, which is more than an approver can read."
+        raise Failed(Failure("invalid_input", (f"{message} Send less.",)))
 
 
 @contextmanager
@@ -341,7 +347,7 @@ def explained(what: str = "The job cannot be reached") -> Iterator[None]:
         raise Failed(Failure("not_configured", (f"{said} Tell the user that its log says why.",), str(error))) from None
 
 
-def _postgres(url: str) -> "PostgresBackend":
+def _postgres(url: str) -> Backend:
     try:
         from mcpsh.jobs.postgres import PostgresBackend
     except ImportError as error:

@@ -278,14 +278,14 @@ class StoredOutput(NamedTuple):
         return data
 
 
-def share_output(database: Database, output: Readable, caller: str, ttl: float) -> None:
+def share_output(database: Database, output: Readable, caller: str, ttl: float, job: str | None = None) -> None:
     """Copy output from this process's spool to the store, so that any process can page through it."""
     with database.transaction(writes=True) as run:
         now = database.now(run)
         run("DELETE FROM mcpsh_texts WHERE id = ?", output.id)  # left by an attempt that failed halfway
         if not _make_room(run, now, MAX_BYTES - output.size):
             return
-        _begin_text(run, output.id, caller, is_output=True)
+        _begin_text(run, output.id, caller, job, is_output=True)
         run("UPDATE mcpsh_texts SET expires = ?, is_whole = 0 WHERE id = ?", now + ttl, output.id)
     for start in range(0, output.size, _COPY_BYTES):
         with database.transaction(writes=True) as run:

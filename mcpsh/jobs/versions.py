@@ -3,9 +3,13 @@
 import hashlib
 import json
 import os
+import re
 from functools import lru_cache
 
+from mcpsh.base.errors import McpshError
+from mcpsh.config.resolving import source_kind
 from mcpsh.loading.script import LoadedScript, Tool
+from mcpsh.loading.starting import script_text
 from mcpsh.script.specs import ToolSpec
 
 _GUESSING_ROUNDS = 50_000
@@ -15,8 +19,13 @@ def version_of(tool: Tool) -> str:
     """Return a digest of all the code and tags of a tool's script, and of the settings that the tool runs with."""
     script, spec = tool.script, tool.spec
     config, served = script.config, script.served
-    environment = config.environment_of(served) if served.env else {}
-    values = {name: environment[name] for name in served.env} | tool.settings
+    names = set(served.env)
+    if spec.approval_scope and not _spans_machines(script):
+        # Only such a job can be started by a later server, which must not aim it elsewhere by an undeclared variable.
+        code = "\n".join(line for source in script.sources.values() for _, line in source.code)
+        names |= config.in_env_file | set(re.findall(r"\$\{?(\w+)", code)) - {"_", "OLDPWD", "SHLVL"}
+    environment = config.environment_of(served) if names else {}
+    values = {name: environment[name] for name in names & environment.keys()} | tool.settings
     values |= {env.name: script.withheld.get(env.name, "") for env in tool.routed}  # a shell has only placeholders
     schemas = spec.input.written, spec.output and spec.output.written
     folder = None if _spans_machines(script) else str(script.cwd)
@@ -29,6 +38,14 @@ def _keyed_digest(code_digest: str, values: str) -> str:
     """Digest settings, which may be secrets. The key is not in the store, and guessing is slow even with it."""
     rounds = 1 if values == "{}" else _GUESSING_ROUNDS
     return hashlib.pbkdf2_hmac("sha256", values.encode(), code_digest.encode(), rounds).hex()
+
+
+def is_unchanged(script: LoadedScript) -> bool:
+    """Return whether a script would still run what it loaded. A Makefile or the like is read again by each run."""
+    try:
+        return not source_kind(script.served.path) or script_text(script.served, script.config) == script.content
+    except McpshError:
+        return False
 
 
 def slot_of(script: LoadedScript, spec: ToolSpec) -> str:

@@ -1,5 +1,7 @@
 """Approvals as clients see them: `mcpsh_approve`, and the requests that `mcpsh_jobs` lists."""
 
+from contextlib import suppress
+
 from mcpsh.calls import arguments
 from mcpsh.calls.call import audit
 from mcpsh.calls.context import CallContext
@@ -45,7 +47,8 @@ async def list_requests(ctx: RequestContext) -> str:
         if room <= 0:
             shown.append(f"{len(waiting) - len(shown)} newer requests are not shown.")
             break
-        shown.append(f"Request: {job.id}, made at {record.timestamp(job.created)}\n{await approvals.describe(job)}")
-        room -= len(shown[-1])
+        with suppress(Failed):  # someone has just decided on it
+            shown.append(f"Request: {job.id}, made at {record.timestamp(job.created)}\n{await approvals.describe(job)}")
+            room -= len(shown[-1])
     heading = f"These calls wait for approval. To let the user decide on one, call {APPROVE_TOOL.name} with its id."
     return "\n\n".join([heading, *shown]) if shown else ""

@@ -10,6 +10,7 @@ from mcpsh.calls.context import Services
 from mcpsh.calls.failures import Failed
 from mcpsh.config.kinds import OWNER
 from mcpsh.jobs.approvals import Approvals
+from mcpsh.jobs.record import WAITING, Job
 from mcpsh.jobs.service import JobService
 
 if TYPE_CHECKING:
@@ -18,32 +19,41 @@ if TYPE_CHECKING:
 _PAUSE_SECONDS = 0.5
 
 
-def warn_of_approvers(server: Services, authority: "Authority | None") -> None:
-    for scope in server.registry.approval_scopes:
-        if not authority:
-            said = "nobody can approve a call, as every caller is the owner; serve with --callers or --oauth-issuer"
-            server.log.write(logging.WARNING, said, scope=scope)
-        elif not authority.may_grant(scope):
-            said = f"no caller has the scope {scope}, so only `mcpsh jobs --approve` can approve a call"
-            server.log.write(logging.WARNING, said)
-
-
 async def look_after_jobs(server: Services, jobs: JobService, authority: "Authority | None") -> None:
     """Run until cancelled. A store that fails is left to the calls to report."""
-    approvals, doubted = Approvals(server, jobs), set[str]()
+    approvals, doubted, known_scopes = Approvals(server, jobs), set[str](), set[str]()
     while True:
+        for scope in sorted({*server.registry.approval_scopes} - known_scopes):
+            known_scopes.add(scope)
+            _warn_of_approvers(server, authority, scope)
         with suppress(Failed):
-            removed: set[str] = set()
-            if authority and server.settings.callers:
-                await authority.refresh()
-                removed = set(filter(authority.is_removed, await jobs.callers_with_waiting_jobs() - {OWNER}))
+            removed = await _of_removed_callers(jobs, authority) if authority and server.settings.callers else []
             # It takes two looks, as an editor may empty the file before it writes it.
-            for name in removed & doubted:
-                for job in await jobs.cancel_waiting(name):
-                    detail = "its caller was removed"
-                    server.log.write(logging.INFO, "job", tool=job.tool, outcome="cancelled", id=job.id, detail=detail)
-                    server.report(RequestRecord(name, Origin(), "cancelled", detail=detail, job=job.id))
-            is_settled, doubted = removed <= doubted, removed
-            if server.registry.approval_scopes and is_settled:
+            for job in (job for job in removed if job.id in doubted):
+                await jobs.cancel(job)
+                detail = "its caller was removed"
+                server.log.write(logging.INFO, "job", tool=job.tool, outcome="cancelled", id=job.id, detail=detail)
+                server.report(RequestRecord(job.caller, Origin(), "cancelled", detail=detail, job=job.id))
+            doubted = {job.id for job in removed}
+            if server.registry.approval_scopes and not removed:
                 await approvals.start_approved()
         await asyncio.sleep(_PAUSE_SECONDS)
+
+
+async def _of_removed_callers(jobs: JobService, authority: "Authority") -> list[Job]:
+    """Return the waiting jobs whose callers were in our callers file, and are no longer."""
+    await authority.refresh()
+    names = await jobs.in_store(jobs.store.callers_in, jobs.script_names(), WAITING)
+    if not any(map(authority.is_removed, names - {OWNER})):
+        return []
+    ours = (job for job in await jobs.in_states(*WAITING) if job.admitted_by == jobs.admits_by and job.caller != OWNER)
+    return [job for job in ours if authority.is_removed(job.caller, job.created)]
+
+
+def _warn_of_approvers(server: Services, authority: "Authority | None", scope: str) -> None:
+    if not authority:
+        said = "nobody can approve a call, as every caller is the owner; serve with --callers or --oauth-issuer"
+        server.log.write(logging.WARNING, said, scope=scope)
+    elif not authority.may_grant(scope):
+        said = f"no caller has the scope {scope}, so only `mcpsh jobs --approve` can approve a call"
+        server.log.write(logging.WARNING, said)

@@ -120,6 +120,10 @@ class LocalClient(Outlet):
                 )
             if job.is_final or job.questions:
                 break
+            if job.state == "approved" and self._server.mounts:  # on the command line, and there may be no other server
+                from mcpsh.jobs.approvals import Approvals
+
+                await Approvals(self._server, jobs).start(job, has_last_word=False)
         return job
 
     async def _request(self, method: str, **params: Any) -> Json:

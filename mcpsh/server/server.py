@@ -65,9 +65,7 @@ class McpServer(Services):
         self.on_lingering: Callable[[], None] = lambda: None  # called when nothing but jobs keeps it from exiting
         self._config = config
         self._is_detached = is_detached
-        self._is_serving = False
-        self._waits_for_jobs = True
-        self._job_duties: asyncio.Task[None] | None = None
+        self._ends_jobs = False
         self._used_states = UsedStates()
         self._jobs: JobService | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -106,7 +104,8 @@ class McpServer(Services):
                 self.tracing = start_tracing(self._config.environment, self.registry, self.log)
                 if self.registry.background and not self._is_detached:
                     await self.jobs.prepare()
-                self._start_job_duties()
+                if self._has_job_duties or self.settings.watch:
+                    self.spawn(self._look_after_jobs())
             if self.settings.watch:
                 from mcpsh.loading.watching import reload_on_change
 
@@ -136,26 +135,17 @@ class McpServer(Services):
         return task
 
     def stop(self) -> None:
-        """End the running calls, and refuse the others. Each still gets its answer. Jobs go on."""
+        """End the running calls, and refuse the others. Each still gets its answer. Jobs go on, unless `end_jobs`."""
         self.is_stopping = True
+        spared = self._jobs.runner.stop(self._ends_jobs) if self._jobs else None
         for mount in self.mounts:
-            mount.stop(self._jobs.runner.executors if self._jobs else None)
-        if self._jobs:
-            self._jobs.watcher.wake_all()  # calls that wait for a job give its handle
+            mount.stop(spared)
 
     def end_jobs(self) -> None:
-        """End the jobs that this process runs, as well as its calls. Each stores a failure that says so."""
-        self.stop()
-        if self._jobs:
-            self._jobs.runner.interrupt()
-            for mount in self.mounts:
-                mount.stop(None)
-
-    def end_jobs_at_exit(self) -> None:
-        """Do not linger for jobs, or do so no longer."""
-        self._waits_for_jobs = False
+        """Have a stop, past or future, end the jobs that this process runs too. Each stores a failure that says so."""
+        self._ends_jobs = True
         if self.is_stopping:
-            self.end_jobs()
+            self.stop()
 
     async def use_state(self, state: StateId, name: str) -> bool:
         """Mark the `requestState` of a call of `name` as used. Return False if it was before. Raises Failed.
@@ -219,10 +209,9 @@ class McpServer(Services):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._has_jobs:
-            self.stop() if self._waits_for_jobs else self.end_jobs()
-            await poll_until(
-                lambda: not self._has_jobs, _LAST_REPORTS_SECONDS if self._is_detached else _LAST_ANSWERS_SECONDS
-            )
+            self.stop()
+            patience = _LAST_REPORTS_SECONDS if self._is_detached else _LAST_ANSWERS_SECONDS
+            await poll_until(lambda: not self._has_jobs, patience)
         if self._has_jobs and self._is_detached:
             self.on_lingering()
             await self.jobs.runner.wait()
@@ -265,22 +254,21 @@ class McpServer(Services):
             for other in (other for mount, other in list(specs.items()) if mount is not waiting):
                 specs[waiting] = specs[waiting].without_names_of(other)
         self._set_registry(list(specs.values()))
-        if self._is_serving and self.registry.background != old.background:
-            self._start_job_duties()
         for name in self.registry.changed_since(old):
             self.announce(name)
             for mount in self.mounts:
                 mount.on_names_changed()
 
-    def _start_job_duties(self) -> None:
-        self._is_serving = True
-        if self.registry.approval_scopes or (self.registry.background and self.settings.callers):
-            from mcpsh.server import job_duties
+    @property
+    def _has_job_duties(self) -> bool:
+        return bool(self.registry.approval_scopes or (self.registry.background and self.settings.callers))
 
-            job_duties.warn_of_approvers(self, self.authority)
-            self._job_duties = self._job_duties or self.spawn(
-                job_duties.look_after_jobs(self, self.jobs, self.authority)
-            )
+    async def _look_after_jobs(self) -> None:
+        while not self._has_job_duties:  # an edit may bring some
+            await asyncio.sleep(0.5)
+        from mcpsh.server.job_duties import look_after_jobs
+
+        await look_after_jobs(self, self.jobs, self.authority)
 
     def _warn_of_names(self) -> None:
         tools = self.registry.tools

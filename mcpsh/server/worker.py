@@ -16,7 +16,6 @@ from mcpsh.jobs.versions import version_of
 from mcpsh.server.server import McpServer
 
 _SWEEP_SECONDS = 5.0
-_LAST_WORDS_SECONDS = 10.0
 
 
 class Worker:
@@ -49,9 +48,8 @@ class Worker:
         signing_off = asyncio.create_task(store.run(self._backend.advertise, self._name, ()))
         await poll_until(lambda: not runner.tasks or self._hurry.is_set(), self._server.settings.drain)
         self._server.end_jobs()
-        await poll_until(lambda: not runner.tasks, _LAST_WORDS_SECONDS)
-        for task in runner.tasks:  # the store is down, so they cannot report
-            task.cancel()
+        self._server.stop()
+        await runner.wait()
         await asyncio.wait([fetching], timeout=2)  # with the database down it would wait to sign off
         with suppress(StoreError):
             await signing_off

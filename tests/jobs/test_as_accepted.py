@@ -2,6 +2,8 @@
 
 import json
 import os
+import pty
+import select
 import signal
 import subprocess
 from subprocess import PIPE
@@ -138,6 +140,16 @@ def test_a_worker_that_differs_takes_no_job(script, database, write, difference)
                 assert server.outcome(id).text == "staging"
 
 
+def test_only_a_job_that_has_no_worker_waits_in_vain(script, database, tmp_path):
+    with Tasks(script, *database.flags, env=STAGING) as server, Worker(script, *database.flags, env=STAGING):
+        hold(server, tmp_path)
+        id = server.begin("echo late")
+        database.sql("UPDATE mcpsh_jobs SET record = jsonb_set(record::jsonb, '{updated}', '1')::text WHERE id = ?", id)
+        assert server.task(id)["statusMessage"] == "waiting for its turn"
+        (tmp_path / "go").touch()
+        assert server.outcome(id).text == "late"
+
+
 def test_a_call_and_a_job_share_a_limit_across_processes(script, store, tmp_path):
     with (
         Tasks(script, *store.flags, env=STAGING) as one,
@@ -157,6 +169,16 @@ def test_a_call_and_a_job_share_a_limit_across_processes(script, store, tmp_path
         assert one.task(id)["statusMessage"] == "waiting for its turn"
         (tmp_path / "over").touch()
         assert not other.finish(call)["isError"] and not one.outcome(id)["isError"]
+
+
+def test_a_call_that_waits_behind_a_job_is_answered_when_its_server_stops(script, folder, tmp_path):
+    with Tasks(script, *folder.flags, env=STAGING) as server:
+        hold(server, tmp_path)
+        call = server.start_call("now", code="true")
+        eventually(lambda: len(folder.records()) == 2)
+        server.process.terminate()
+        assert server.finish(call).code == "retryable_transient_error"
+        (tmp_path / "go").touch()
 
 
 def test_a_call_that_shares_a_limit_works_without_a_store(script, folder):
@@ -269,12 +291,49 @@ def test_the_audit_log_on_stdout_has_a_job_that_ends_after_its_server(script, fo
 
 def test_call_gives_up_its_streams_when_only_the_job_is_left(script, folder, tmp_path):
     command = [MCPSH, "call", script, "run", f"code=echo begun; {until_exists(tmp_path / 'go')}", *folder.flags]
-    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env=os.environ | STAGING) as call:
+    leaked = [os.eventfd(0)] if hasattr(os, "eventfd") else []  # which looks like the event loop's own descriptor
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env=os.environ | STAGING, pass_fds=leaked) as call:
         assert call.stdout.readline() == b"begun\n"
         call.terminate()
         call.communicate(timeout=PATIENCE)
         (tmp_path / "go").touch()
+    for each in leaked:
+        os.close(each)
     assert call.returncode == 128 + signal.SIGTERM
+    mcpsh("jobs", script, *folder.records(), "--follow", *folder.flags)
+
+
+def test_call_shows_its_result_though_the_store_is_slow_to_take_back_its_slot(script, folder, tmp_path):
+    code = f"code=touch {tmp_path}/begun; {until_exists(tmp_path / 'go')}; echo said; return 3"
+    command = [MCPSH, "call", script, "now", code, *folder.flags]
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env=os.environ | STAGING) as call:
+        eventually((tmp_path / "begun").exists)
+        with folder.connected() as other:
+            other.execute("BEGIN IMMEDIATE")
+            (tmp_path / "go").touch()
+            assert b"said" in call.communicate(timeout=PATIENCE)[0] and call.returncode == 1
+    eventually(lambda: not list(folder.place.glob("process-*")))
+
+
+def test_a_call_that_is_suspended_takes_no_answer_from_the_terminal(script, folder):
+    command = [MCPSH, "call", script, "run", "code=mcp_ask who Who?; echo $who", *folder.flags]
+    ours, theirs = pty.openpty()
+    with (
+        open(ours, "wb", buffering=0) as keyboard,
+        open(theirs, "rb", buffering=0) as terminal,
+        subprocess.Popen(command, stdin=terminal, stdout=PIPE, stderr=PIPE, env=os.environ | STAGING) as call,
+    ):
+        next(line for line in call.stderr if b"Who?" in line)
+        call.send_signal(signal.SIGSTOP)
+        os.waitpid(call.pid, os.WUNTRACED)
+        try:
+            keyboard.write(b"for the shell\n")
+            mcpsh("jobs", script, *folder.flags)  # time enough for a thief
+            assert select.select([terminal], [], [], 0)[0] and terminal.readline() == b"for the shell\n"
+        finally:
+            call.send_signal(signal.SIGCONT)
+        keyboard.write(b"Ann\n")
+        assert call.communicate(timeout=PATIENCE)[0] == b"Ann\n"
 
 
 @pytest.fixture

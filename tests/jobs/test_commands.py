@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 from subprocess import PIPE
 
 import pytest
@@ -66,6 +67,12 @@ def test_wrong_commands(words, said):
 @pytest.mark.parametrize("tag", ["@background on why this exists", "@ask Bob", "@ask who object Who?"])
 def test_prose_that_starts_with_one_of_these_tags_stops_the_load(write, tag):
     assert "tools.sh:1: " in mcpsh("list", write(f"# {tag}\ntool_a() {{ :; }}"), status=2).stderr
+
+
+def test_a_parent_that_ignores_its_children_is_no_obstacle(tmp_path):
+    command = [MCPSH, "call", SCRIPT, "run", "code=echo ran", "--store", tmp_path]
+    ignore = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    assert subprocess.run(command, stdout=PIPE, preexec_fn=ignore, check=True).stdout == b"ran\n"
 
 
 def test_our_tools_names_are_taken_only_where_there_are_jobs(write):

@@ -186,7 +186,8 @@ def test_a_full_store_gives_up_its_oldest_jobs(script, store):
 
 def test_purge_deletes_only_the_finished_jobs_of_its_script(script, store, write):
     other = write(SCRIPT.replace("@server jobs", "@server other"), "other.sh")
-    with Tasks(script, *store.flags) as server, Tasks(other, *store.flags) as of_other, store.worked_by(script):
+    paging = Tasks(script, *store.flags, "--audience", "model")
+    with paging as server, Tasks(other, *store.flags) as of_other, store.worked_by(script):
         first, _, _ = (server.outcome(id := server.begin("seq 100000")) and id for _ in range(3))
         running, theirs = server.begin("sleep 1000"), of_other.begin("sleep 1000")
         of_other.result("tasks/cancel", taskId=theirs)

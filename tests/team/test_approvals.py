@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -10,9 +11,9 @@ import pytest
 
 from mcpsh.base.errors import ScriptError
 from tests.support.chaos import Worker
-from tests.support.commands import load, mcpsh
+from tests.support.commands import MCPSH, load, mcpsh
 from tests.support.postgres import Postgres
-from tests.support.servers import Stdio, accept, eventually
+from tests.support.servers import PATIENCE, Stdio, accept, eventually
 from tests.support.team import Team, write_callers
 
 SCRIPT = """\
@@ -27,7 +28,12 @@ tool_deploy() { echo "$MCP_CALLER deployed $version x$replicas to $TARGET" | tee
 
 # @ask reason string Why?
 # @approve deploy:approve
-tool_wipe() { echo "wiped for $reason"; }
+tool_wipe() { echo "wiped for $reason${REGION-}"; }
+
+# @param user string
+# @param password string secret
+# @approve deploy:approve
+tool_reset() { :; }
 
 # @background
 # @concurrency 1
@@ -69,7 +75,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(shared):
-    with shared.serve("--job-wait", "1h") as server:
+    with shared.serve("--job-wait", "1h", "--enable", "[dwr]*", env={"MCPSH_STATE_KEY": "k" * 40}) as server:
         yield server
 
 
@@ -140,6 +146,13 @@ def test_no_argument_forges_a_line_or_hides_its_end(server):
     assert "an approver can read" in server.caller("ada").call("deploy", version="x" * 70_000).texts[0]
 
 
+def test_a_secret_argument_hides_no_other_from_the_approver(server):
+    ada = server.caller("ada")
+    assert ada.call("reset", user="administrator", password="administrator").code == "invalid_input"
+    ada.call("reset", user="administrator", password="correct-horse")
+    assert '{"user":"administrator","password":"***"}' in server.caller("bob").call("mcpsh_jobs").text
+
+
 def test_all_the_records_of_a_call_share_an_id(server, shared):
     ada, shown = server.caller("ada"), []
     id = ada.converse(lambda _: accept(reason="tidiness"), name="wipe")["_meta"]["mcpsh/job"]["id"]
@@ -163,17 +176,57 @@ def test_the_command_line_decides_as_the_owner(server, shared):
     assert "denied already" in shared.command(denied, "--approve", status=2).stderr
 
 
-@pytest.mark.parametrize("change", ["nothing", "the code", "a setting"])
+@pytest.mark.parametrize("change", ["nothing", "the code", "a setting", "the env file", "a variable that it reads"])
 def test_a_request_survives_a_restart_but_not_a_change(site, change):
-    with site.serve() as server:
+    (settings := site.folder / "env").write_text("KUBECONFIG=staging\n")
+    with site.serve("--env-file", settings, env={"INVOCATION_ID": "1"}) as server:
         id = request(server, "1")
     site.script.write_text(SCRIPT + "# edited\n" * (change == "the code"))
-    with site.serve(env={"TARGET": "production"} if change == "a setting" else {}) as server:
+    settings.write_text(f"KUBECONFIG={'production' if change == 'the env file' else 'staging'}\n")
+    env = {"a setting": {"TARGET": "production"}, "a variable that it reads": {"REGION": "us"}}.get(change, {})
+    with site.serve("--env-file", settings, env={"INVOCATION_ID": "2"} | env) as server:
         decision = decide(server.caller("bob"), id)
         if change == "nothing":
             assert result(server, id).text == "ada deployed 1 x2 to staging"
         else:
             assert decision.code == result(server, id).code == "stale_state" and not site.runs()
+
+
+def test_a_server_with_other_callers_leaves_a_request_alone(site):
+    others = write_callers(site.folder / "others.toml", bob="deploy:approve", zed="deploy")
+    with site.serve() as ours, Team(site.folder, "--callers", others, script=site.script) as theirs:
+        id, own = request(ours, "1"), request(theirs, "2", "zed")
+        assert id not in theirs.caller("bob").call("mcpsh_jobs").text
+        assert "other callers" in decide(theirs.caller("bob"), id).texts[0]
+        write_callers(others, bob="deploy:approve")
+        theirs.logged(message="job", outcome="cancelled", id=own)
+        assert not decide(ours.caller("bob"), id)["isError"] and not result(ours, id)["isError"]
+
+
+def test_call_runs_what_the_command_line_approves(site):
+    words = "deploy", "version=1", "--as", "ada", "--scope", "deploy", "--store", site.folder / "store"
+    with subprocess.Popen([MCPSH, "call", site.script, *words], cwd=site.folder, stdout=subprocess.PIPE) as call:
+        try:
+            site.command(eventually(lambda: site.command().stdout.partition("\t")[0]), "--approve")
+            assert call.communicate(timeout=PATIENCE)[0] == b"ada deployed 1 x2 to staging\n"
+        finally:
+            call.kill()
+
+
+def test_an_approved_task_that_waits_for_its_turn_does_not_run_an_edited_recipe(site):
+    recipe = (
+        "# @concurrency 1\n# @approve deploy:approve\nship: ## Ship\n\t@until [ -e ship.go ]; do sleep 0.02; done\n"
+    )
+    site.script = site.folder / "Makefile"
+    site.script.write_text(recipe.replace("@until", "@touch begun; until"))
+    with site.serve() as server:
+        ids = [server.caller("ada").call("ship")["_meta"]["mcpsh/job"]["id"] for _ in range(2)]
+        assert not any(decide(server.caller("bob"), id)["isError"] for id in ids)
+        eventually((site.folder / "begun").exists)
+        site.script.write_text(recipe + "\ttouch runs\n")
+        server.release("ship")
+        assert result(server, ids[1]).code == "stale_state" and not (site.folder / "runs").exists()
+        assert "restart" in server.caller("ada").call("ship").texts[0]
 
 
 def test_a_request_expires(site):

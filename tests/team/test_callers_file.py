@@ -4,6 +4,7 @@ import errno
 import hashlib
 import logging
 import os
+import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -87,7 +88,9 @@ def test_who_counts_as_removed(callers, edit, is_removed):
     assert authority.may_grant("approve") and not authority.may_grant("deploy")
     callers.write_text(edit(callers.read_text())) if edit else callers.unlink()
     anyio.run(authority.refresh)
-    assert authority.is_removed("ada") == is_removed and authority.is_removed("gone before the start")
+    assert authority.is_removed("ada") == is_removed
+    assert authority.is_removed("gone before the start") == callers.exists()
+    assert not authority.is_removed("in another replica's newer copy", time.time() + 1)
 
 
 @pytest.mark.parametrize(
