@@ -25,6 +25,10 @@ def named(page, heading, pattern=r"`(\w[\w-]*|--[\w-]+)", column=0):
     return {name for row in docs.rows(page, heading) for name in re.findall(pattern, row[column])}
 
 
+def flags_under(heading):
+    return set(re.findall(r"(?<=[ (\n])`(-[\w-]+)", docs.section("commands.md", heading)))
+
+
 def test_tags_types_and_keys():
     assert named("reference.md", "Tags", r"`@([\w-]+)") == tags.KNOWN_TAGS
     assert named("reference.md", "Types") >= params.JSON_TYPES.keys()
@@ -54,8 +58,8 @@ def test_codes():
 def test_flags(name):
     command = cli.group.get_command(None, name)
     flags = {flag for param in command.params if isinstance(param, click.Option) for flag in param.opts}
-    shared = named("commands.md", "Shared flags") if name not in ("token", "uninstall") else set()
-    assert flags == shared | named("commands.md", name, r"`(-[\w-]+)")
+    shared = flags_under("Shared flags") if name not in ("token", "uninstall") else set()
+    assert flags == shared | flags_under(name)
 
 
 def test_commands_rules_clients_and_versions():
