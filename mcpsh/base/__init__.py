@@ -1,3 +1,3 @@
 """What every layer needs: errors, text, JSON, the redactor and the log."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
