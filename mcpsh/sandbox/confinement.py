@@ -52,7 +52,9 @@ class Sandbox:
         tags, source, script, config, inherited, bash = declared
         settings = list(reader.settings_anywhere(source))
         variables = {**inherited, **{env.name: inherited.get(env.name) or env.default or "" for env in settings}}
-        self.environment = paths.kept_environment(inherited, [*script.env, *(env.name for env in settings)])
+        grants = (tag.text for block in source.blocks for tag in block.tags if tag.name == "sandbox")
+        in_grants = re.findall(r"=\W?\$\{?(\w+)", " ".join(grants))  # or "$DATA/x" would be /x beside write=$DATA
+        self.environment = paths.kept_environment(inherited, [*script.env, *in_grants, *(env.name for env in settings)])
         self.injections: tuple[Injection, ...] = ()
         self.state: StateFolder | None = None  # that of its shell's caller, which it may write whatever its policy
         self._withheld = {name for name, value in inherited.items() if value} - self.environment.keys()

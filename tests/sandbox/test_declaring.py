@@ -249,3 +249,8 @@ def test_check_leaves_out_the_grants_that_this_machine_lacks_and_still_confines(
     assert "no findings" in said.stdout and "given" in said.stderr and PRIVATE not in said.stderr
     assert "unset or empty" in place.command("list", script, status=2).stderr
     assert "no key" in place.command("check", place.script("# @sandbox raed=$REPO"), status=1).stdout
+
+
+def test_a_variable_that_a_grant_names_reaches_the_tools(place):
+    script, env = place.script("# @sandbox write=$DATA"), {"DATA": str(place / "out"), "OTHER": "x"}
+    assert place.command("call", script, "run", 'code=cat "$DATA/file"; echo "$OTHER"', env=env).stdout == "old\n"
