@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from mcpsh.base.errors import McpshError
 from mcpsh.cli import front, running
-from mcpsh.jobs.local import LocalBackend
+from mcpsh.jobs.local import LocalStore
 from mcpsh.jobs.record import Job
 from mcpsh.jobs.versions import version_of
 from mcpsh.server.server import McpServer
@@ -36,8 +36,8 @@ def main() -> None:
         try:
             async with server.running(contents):
                 jobs, tools = server.jobs, {version_of(tool): tool for tool in server.jobs.tools()}
-                assert isinstance(jobs.backend, LocalBackend)
-                writer.write(json.dumps({"lock": jobs.backend.own_lock(), "versions": list(tools)}).encode() + b"\n")
+                assert isinstance(jobs.store, LocalStore)
+                writer.write(json.dumps({"lock": str(jobs.store.own_lock()), "versions": [*tools]}).encode() + b"\n")
                 with suppress(ConnectionError):
                     async for fields in reader:
                         job = Job(*json.loads(fields))

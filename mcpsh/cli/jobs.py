@@ -13,7 +13,7 @@ from mcpsh.cli import options, running, terminal
 from mcpsh.config.kinds import OWNER
 from mcpsh.config.resolving import Config
 from mcpsh.jobs.approvals import Approvals
-from mcpsh.jobs.record import MAX_OUTPUT_BYTES, State, line_of
+from mcpsh.jobs.record import MAX_OUTPUT_BYTES, UNFINISHED, State, line_of
 from mcpsh.server.local_client import LocalClient
 from mcpsh.server.server import McpServer
 
@@ -78,14 +78,14 @@ async def _purge(server: McpServer, id: str | None) -> bool:
     jobs = server.jobs
     if id and not (await jobs.find(id, server.owner)).is_final:
         raise McpshError(f"the job {id} has not finished", "Wait for it, or stop it with --cancel.")
-    await jobs.store.run(jobs.sweep)
-    count = await jobs.store.run(jobs.store.purge, jobs.script_names(), id)
+    await jobs.in_states(*UNFINISHED)  # which finds those that are lost
+    count = await jobs.in_store(jobs.store.purge, jobs.script_names(), id)
     terminal.remark(f"Deleted {count} finished job{'s' * (count != 1)}.")
     return True
 
 
 async def _decide(server: McpServer, id: str, is_approved: bool) -> None:
-    approvals = Approvals(server, server.jobs)
+    approvals = Approvals(server.jobs)
     job = await approvals.find(id, server.owner)
     if server.audit:
         server.audit.open()
@@ -101,7 +101,7 @@ async def _show(server: McpServer, id: str, follow: bool, cancel: bool) -> bool:
     if not (follow or cancel or job.is_final):
         terminal.remark("\t".join(line_of(job)))
         if job.state == State.PENDING:
-            click.echo(await Approvals(server, jobs).describe(job))
+            click.echo(await Approvals(jobs).describe(job))
         click.echo(await jobs.output(job, 0, MAX_OUTPUT_BYTES), nl=False)
         click.echo(job.last_line, nl=bool(job.last_line))
         for line in ("--- stderr", job.stderr) if job.stderr else ():

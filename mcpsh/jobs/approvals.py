@@ -13,12 +13,11 @@ from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
 from mcpsh.base.waiting import in_thread
 from mcpsh.calls.caller import Caller, CallRecord
-from mcpsh.calls.context import Services
 from mcpsh.calls.elicitation import ASK
 from mcpsh.calls.failures import Failed, Failure, out_of_scope
 from mcpsh.jobs import record
-from mcpsh.jobs.calling import caller_of
 from mcpsh.jobs.record import Job, JobResult, State
+from mcpsh.jobs.runner import caller_of
 from mcpsh.jobs.service import JobService
 from mcpsh.jobs.versions import is_unchanged
 
@@ -32,10 +31,8 @@ class _TooLate(Exception):
 class Approvals:
     """The requests for approval in a server's store. Its methods raise Failed."""
 
-    def __init__(self, server: Services, jobs: JobService) -> None:
-        self._server = server
+    def __init__(self, jobs: JobService) -> None:
         self._jobs = jobs
-        self._store = jobs.store
 
     async def open_to(self, caller: Caller) -> list[Job]:
         """Return the pending requests that a caller may decide, the oldest first."""
@@ -107,7 +104,7 @@ class Approvals:
 
     def _is_ours(self, job: Job, caller: Caller) -> bool:
         """Return whether a request is this server's business. Others of the same script may share its store."""
-        tool = self._server.registry.tools.get(job.tool)
+        tool = self._jobs.server.registry.tools.get(job.tool)
         has_its_callers = self._jobs.has_workers or job.admitted_by in (None, self._jobs.admits_by)
         return has_its_callers and not (tool and caller.refusal(tool))
 
@@ -120,15 +117,14 @@ class Approvals:
             was_in_time = now.state == job.state
             return now._replace(state=state, approver=approver or now.approver) if was_in_time else now
 
-        moved = self._store.change(job.id, move, failure and JobResult(failure))
-        if not (moved and was_in_time):
-            raise _TooLate
-        return moved
+        if (moved := self._jobs.store.change(job.id, move, failure and JobResult(failure))) and was_in_time:
+            return moved
+        raise _TooLate
 
     async def _request_of(self, job: Job) -> Json:
-        if request := await self._jobs.in_store(self._store.document, job.id, "request"):
+        if request := await self._jobs.in_store(self._jobs.store.document, job.id, "request"):
             return request
-        now = await self._jobs.in_store(self._store.get, job.id)
+        now = await self._jobs.in_store(self._jobs.store.get, job.id)
         raise Failed(_no_longer_open(now or job))
 
     def _report(self, job: Job, request: Json, failure: Failure | None) -> None:
@@ -138,7 +134,7 @@ class Approvals:
         said = CallRecord(
             job.id, caller, "tool", job.tool, arguments, outcome, bool(failure), logging.INFO, 0, None, None, "", None
         )
-        self._server.report(said._replace(call_id=request["call_id"], approver=job.approver))
+        self._jobs.server.report(said._replace(call_id=request["call_id"], approver=job.approver))
 
 
 def _visible(line: str) -> str:

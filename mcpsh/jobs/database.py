@@ -158,10 +158,9 @@ class Sqlite(Database):
         name = getattr(error, "sqlite_errorname", "")
         if name.startswith("SQLITE_BUSY"):
             return StoreError(str(self._file), error, "Find the process that holds it.", is_transient=True)
-        is_corrupt = name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-        fix = (
-            "Move the file away; its jobs go with it." if is_corrupt else "Check its permissions and its disk's space."
-        )
+        fix = "Check its permissions and its disk's space."
+        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            fix = "Move the file away; its jobs go with it."
         return StoreError(str(self._file), error, f"{fix} --store names another folder.")
 
     def _run(self, statement: str, *values: object) -> list[Any]:
@@ -169,9 +168,7 @@ class Sqlite(Database):
         return self._connection.execute(statement, values).fetchall()
 
     def _connected(self) -> sqlite3.Connection:
-        with suppress(
-            FileNotFoundError
-        ):  # reconnect if the file was moved, or no other process would find our new jobs
+        with suppress(FileNotFoundError):  # if the file was moved, no other process would find our new jobs in it
             if self._connection and self._opened and os.path.samestat(self._opened, self._file.stat()):
                 return self._connection
         self._disconnect()

@@ -14,10 +14,9 @@ from mcpsh.calls.failures import Failed, Failure
 from mcpsh.calls.output import LiveOutput
 from mcpsh.calls.paging import character_start
 from mcpsh.jobs import record
-from mcpsh.jobs.backend import Backend
 from mcpsh.jobs.database import StoreError
 from mcpsh.jobs.record import MAX_OUTPUT_BYTES, Job, JobResult, State
-from mcpsh.jobs.store import Report
+from mcpsh.jobs.store import Report, Store
 from mcpsh.jobs.watcher import Watcher
 
 P = ParamSpec("P")
@@ -33,21 +32,19 @@ class JobExecutor:
     """Claims one job, and reports on it until it is over. If the store fails, the tool runs on and the reports wait."""
 
     def __init__(
-        self, job: Job, name: str, backend: Backend, watcher: Watcher, log: Log, is_interrupted: Callable[[], bool]
+        self, job: Job, name: str, store: Store, watcher: Watcher, log: Log, is_interrupted: Callable[[], bool]
     ) -> None:
         self.job = job
-        self.backend = backend
-        self.store = backend.store
+        self.store = store
         self.is_interrupted = is_interrupted  # by a shutdown that does not wait for it
         self.progress: Json | None = None
         self.live: LiveOutput | None = None
-        self.has_news = asyncio.Event()
+        self.has_news, self.is_stopped = asyncio.Event(), asyncio.Event()
         self._name = name
         self._watcher = watcher
         self._log = log
         self._unsent = bytearray()
         self._sent_bytes = job.output_size  # that of a worker before us
-        self._stopped = asyncio.Event()
 
     async def run(self, work: Work, waits: bool) -> None:
         """Claim the job, do `work`, and store its result. That is cancelled if the job is, or is no longer ours."""
@@ -56,7 +53,7 @@ class JobExecutor:
             return await work(self) if await self._claim(waits) else None
 
         working = asyncio.create_task(claim_and_work())
-        others = [self._stopped.wait(), self._wait_until_withdrawn(), self._keep_reporting()]
+        others = [self.is_stopped.wait(), self._wait_until_withdrawn(), self._keep_reporting()]
         tasks = [working, *map(asyncio.create_task, others)]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -66,9 +63,6 @@ class JobExecutor:
             await asyncio.wait([working])  # the job keeps its slot, and its heartbeat, until its processes are gone
             tasks[3].cancel()
         await self._report(None if working.cancelled() else working.result(), is_last=True)
-
-    def stop(self) -> None:
-        self._stopped.set()
 
     async def _claim(self, waits: bool = True) -> bool:
         """Start the job when its turn comes. Return False if it is not ours to start."""
@@ -141,7 +135,7 @@ class JobExecutor:
     async def _keep_reporting(self) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self.backend.heartbeat_seconds):
+                async with asyncio.timeout(self.store.heartbeat_seconds):
                     await self.has_news.wait()
                 await asyncio.sleep(_REPORT_SECONDS)  # so a short job makes no report but its last
             await self._report()

@@ -3,7 +3,6 @@
 procrastinate's queue only wakes a worker: the job's record says what may run. Heartbeats show that a worker is alive.
 """
 
-import json
 import math
 import re
 import time
@@ -19,16 +18,14 @@ import psycopg
 from procrastinate.exceptions import AlreadyEnqueued, ProcrastinateException
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from mcpsh.config.resolving import ScriptConfig
 from mcpsh.jobs import database, record
-from mcpsh.jobs.backend import Backend
 from mcpsh.jobs.database import CommitUnconfirmed, Database, Run, StoreError
 from mcpsh.jobs.record import ACTIVE, Job
 from mcpsh.jobs.store import Store
-from mcpsh.script.specs import ScriptSpec
 
 TASK = "mcpsh.run"
 
+_TRANSIENT = psycopg.OperationalError, psycopg.InternalError, ProcrastinateException
 _WRITERS_LOCK = 0x6D63707368  # "mcpsh"
 _CONNECTION_DEFAULTS = {
     "connect_timeout": 5,
@@ -72,12 +69,10 @@ class Postgres(Database):
     def has_table(self, name: str) -> bool:
         return bool(self._run("SELECT to_regclass(?)", name)[0][0])
 
-    def uptime(self, run: Run) -> float:
-        return float(run("SELECT extract(epoch FROM clock_timestamp() - pg_postmaster_start_time())")[0][0])
-
-    def seconds_since_outage(self) -> float:
-        """Return the time since this process reconnected. The uptime hides a failover or a broken network."""
-        return time.monotonic() - self._reconnected_at
+    def could_hear_workers(self, run: Run) -> bool:
+        """Return whether workers have had time for a heartbeat. The uptime hides a failover or a broken network."""
+        [(uptime,)] = run("SELECT extract(epoch FROM clock_timestamp() - pg_postmaster_start_time())")
+        return bool(uptime > SILENT_SECONDS) and time.monotonic() - self._reconnected_at > _RECONNECT_SECONDS
 
     @contextmanager
     def transaction(self, writes: bool) -> Iterator[Run]:
@@ -93,12 +88,8 @@ class Postgres(Database):
                 self._disconnect()
                 self._has_failed = True
                 cause = " ".join(str(error.__cause__ or error).split())
-                is_transient = isinstance(
-                    error, psycopg.OperationalError | psycopg.InternalError | ProcrastinateException
-                )
-                raise error_type(
-                    self.place, cause, "Check the database, and the URL in --store.", is_transient
-                ) from None
+                fix = "Check the database, and the URL in --store."
+                raise error_type(self.place, cause, fix, isinstance(error, _TRANSIENT)) from None
 
     def wake_worker(self, job: Job) -> None:
         """Queue the job, inside the current transaction. Only workers with the job's version listen on its queue."""
@@ -113,9 +104,8 @@ class Postgres(Database):
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         assert self._connection
-        cursor = self._connection.execute(
-            (statement.replace("?", "%s") if values else statement).encode(), values or None
-        )
+        query = statement.replace("?", "%s") if values else statement
+        cursor = self._connection.execute(query.encode(), values or None)
         return cursor.fetchall() if cursor.description else []
 
     def _connected(self) -> psycopg.Connection[Any]:
@@ -173,36 +163,30 @@ def _queue_steps() -> list[Path]:
     return sorted(Path(procrastinate.schema.SchemaManager.get_migrations_path()).glob("*.sql"))
 
 
-class PostgresBackend(Backend):
+class PostgresStore(Store):
     """Leaves jobs in Postgres for `mcpsh worker` processes to take."""
 
+    database: Postgres
     heartbeat_seconds = 2.0
 
     def __init__(self, url: str) -> None:
-        self.database = Postgres(url)
-        self.store = Store(self.database)
-        self.store.on_turn.append(self.database.wake_worker)
-
-    def script_name(self, served: ScriptConfig, spec: ScriptSpec) -> str:
-        """Return a name for the script that, unlike its path, is the same on every machine."""
-        return json.dumps([spec.header.name, served.prefix])
+        super().__init__(Postgres(url))
+        self.on_turn.append(self.database.wake_worker)
 
     def settled(self, jobs: list[Job]) -> list[Job]:
-        """Return the jobs, after dealing with those whose worker has gone silent or that no worker will ever take."""
+        jobs = super().settled(jobs)
         if not any(job.state in ACTIVE for job in jobs):
             return jobs
         with self.database.transaction(writes=False) as run:
-            now, uptime = self.database.now(run), self.database.uptime(run)
+            now, could_report = self.database.now(run), self.database.could_hear_workers(run)
             offered = run("SELECT versions FROM mcpsh_workers WHERE seen > ?", now - SILENT_SECONDS)
         versions = {version for (words,) in offered for version in words.split()}
-        # No worker could send a heartbeat while the database was down.
-        could_report = uptime > SILENT_SECONDS and self.database.seconds_since_outage() > _RECONNECT_SECONDS
 
         def settle(job: Job) -> Job:
             silence, lacks_worker = now - job.updated, not job.holder and job.version not in versions
             is_over = could_report and silence > SILENT_SECONDS if job.holder else lacks_worker and silence > job.ttl
             if job.state in ACTIVE and (is_over or not (job.holder or job.has_settings)):
-                job = self.store.change(job.id, partial(_abandoned, job.updated)) or job
+                job = self.change(job.id, partial(_abandoned, job.updated)) or job
             return job._replace(lacks_worker=lacks_worker)
 
         return list(map(settle, jobs))

@@ -5,12 +5,11 @@ import logging
 import math
 import os
 import re
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
+from itertools import repeat
 from typing import TypeVar, TypeVarTuple
 
 from mcpsh.base import jsontext, text
@@ -25,16 +24,14 @@ from mcpsh.calls.failures import Failed, Failure, not_configured, not_started
 from mcpsh.calls.paging import Expired, Readable
 from mcpsh.config.resolving import Config, real_path
 from mcpsh.jobs import record
-from mcpsh.jobs.backend import Backend
-from mcpsh.jobs.calling import request_of
 from mcpsh.jobs.database import CommitUnconfirmed, StoreError
 from mcpsh.jobs.executor import JobExecutor
-from mcpsh.jobs.local import LocalBackend
-from mcpsh.jobs.process import JobProcess, start_job_process
+from mcpsh.jobs.local import LocalStore
+from mcpsh.jobs.process import JobProcess
 from mcpsh.jobs.record import NO_CALLER, UNFINISHED, Job, JobResult, State
-from mcpsh.jobs.runner import JobRunner
-from mcpsh.jobs.store import StoreFull, find_output, share_output
-from mcpsh.jobs.versions import is_unchanged, shares_limit_with_jobs, slot_of, version_of
+from mcpsh.jobs.runner import JobRunner, request_of
+from mcpsh.jobs.store import Store, StoreFull, find_output, share_output
+from mcpsh.jobs.versions import is_unchanged, script_name, shares_limit_with_jobs, slot_of, version_of
 from mcpsh.jobs.watcher import Watcher
 from mcpsh.loading.script import Tool
 
@@ -53,37 +50,28 @@ class JobService:
 
     def __init__(self, server: Services, config: Config, operator: Caller, is_detached: bool) -> None:
         """A server that `is_detached` from whoever started it can outlive them, and so runs its local jobs itself."""
-        self._server = server
+        self.server = server
         self._config = config
         self.operator = operator
         self._settings = config.settings
-        where = self._settings.store
-        folder = where.absolute() if isinstance(where, Path) else config.default_store
-        self.backend = _postgres(where) if isinstance(where, str) else LocalBackend(folder)
-        self.store = self.backend.store
-        self.watcher = Watcher(self.store, self.settled, server.log)
+        self.store, callers = _open_store(config), config.settings.callers
+        self.has_workers = not isinstance(self.store, LocalStore)
+        self.admits_by = str(real_path(callers.parent) / callers.name) if callers else self._settings.oauth_issuer
+        self.watcher = Watcher(self.store, server.log)
         self._key = config.secrets.get("state_key") or os.urandom(32).hex()  # for secret arguments
-        self.runner = JobRunner(server, self.backend, self.watcher, self._key)
-        self.has_workers = isinstance(where, str)
-        callers = self._settings.callers
-        self.admits_by = (
-            str(real_path(callers.absolute().parent) / callers.name) if callers else self._settings.oauth_issuer
-        )
-        self._needs_process = not (self.has_workers or is_detached)
-        self._process: JobProcess | None = None
-        self._starting_process = asyncio.Lock()
+        self.runner = JobRunner(server, self.store, self.watcher, self._key)
+        with_key = config._replace(secrets={**config.secrets, "state_key": self._key})
+        self._process = None if self.has_workers or is_detached else JobProcess(server, with_key)
 
     async def prepare(self) -> None:
         """Get ready to take jobs. Raises McpshError if that can never work, and only logs a store that is down."""
         try:
-            if self.has_workers:
-                await self.store.run(self.store.get, "")
-            elif self._needs_process:
-                await self._process_for(None)  # now, so that a later edit of a file cannot reach its load
+            # The process starts now, so that a later edit of a file cannot reach its load.
+            await (self._process.start() if self._process else self.store.run(self.store.get, ""))
         except McpshError as error:
             if isinstance(error, StoreError) and not error.is_transient:
                 raise
-            self._server.log.write(logging.WARNING, "background jobs cannot be used for now", detail=str(error))
+            self.server.log.write(logging.WARNING, "background jobs cannot be used for now", detail=str(error))
 
     async def in_store(self, method: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Call a method that uses the store."""
@@ -92,13 +80,13 @@ class JobService:
 
     def script_names(self) -> list[str]:
         """Return the name that each script has in the store."""
-        return list(map(self.backend.script_name, self._config.scripts, self._server.registry.specs))
+        return list(map(script_name, self._config.scripts, self.server.registry.specs, repeat(self.has_workers)))
 
     def tools(self, name: str | None = None) -> Iterator[Tool]:
         """Yield the background tools that the operator allows, or the one of this name."""
-        for spec in self._server.registry.background:
+        for spec in self.server.registry.background:
             if name in (None, spec.name) and not self.operator.refusal(spec):
-                yield from filter(None, [self._server.mount_of(spec).script.tool("tool", spec.name)])
+                yield from filter(None, [self.server.mount_of(spec).script.tool("tool", spec.name)])
 
     def tool_for(self, job: Job) -> Tool | None:
         """Return the tool that may run a job, if this server has it with the job's code and settings."""
@@ -109,12 +97,10 @@ class JobService:
         scope = tool.spec.approval_scope
         answers = [answer.value for answer in ctx.elicitation.answers]
         if not ctx.secret_arguments:
-            _refuse_secrets(self._server.redactor, [ctx.arguments, answers])
+            _refuse_secrets(self.server.redactor, [ctx.arguments, answers])
         elif (scope or self.has_workers) and "state_key" not in self._config.secrets:
             raise Failed(not_configured(tool.name, ["MCPSH_STATE_KEY, with which a job's secret argument is stored"]))
-        job = self._new_job(tool, ctx.caller.name)._replace(
-            version=version_of(tool), ttl=self._settings.job_ttl, admitted_by=self.admits_by
-        )
+        job = self._new_job(tool, ctx.caller.name)._replace(version=version_of(tool), ttl=self._settings.job_ttl)
         if scope:
             _check_readable(ctx, answers)
             if not await in_thread(is_unchanged, tool.script):  # then no approval could ever run it
@@ -122,7 +108,7 @@ class JobService:
                 message = f"{tool.name} did not run, because {cause}. Ask the user to restart the server."
                 raise Failed(Failure("user_action_required", (message,)))
             job = job._replace(state=State.PENDING, approval_scope=scope)
-        add = partial(self._add, job, request_of(ctx, self._key), self._settings.max_jobs)
+        add = partial(self.store.add, job, request_of(ctx, self._key), self._settings.max_jobs)
         with explained(f"{tool.name} did not run"):
             try:
                 return await (self.store.run(add) if scope else self.enqueue(job, tool, add))
@@ -140,13 +126,11 @@ class JobService:
         """Have `write` put a job in the store's queue, and see to it that something will run it."""
 
         async def enqueue() -> Job:
-            if self.has_workers:
-                return await self.store.run(write)
-            process = await self._process_for(job) if self._needs_process else None
-            if process and not process.can_run(job.version):
-                raise Failed(record.outdated(job)._replace(detail="the script was edited after the server loaded it"))
-            queued = await self.store.run(self.backend.linked, job.id, write, process.lock_name if process else None)
-            process.send(queued) if process else self.runner.run(queued, tool)
+            if self._process:
+                return await self._process.run(job, self.store, write)
+            queued = await self.store.run(self.store.linked, job.id, write)
+            if not self.has_workers:
+                self.runner.run(queued, tool)
             return queued
 
         return await uninterrupted(self.runner.spawn(enqueue()))
@@ -155,7 +139,7 @@ class JobService:
         """Wait until a foreground call may run. If it shares a `@concurrency` with jobs, it takes a turn among them."""
         slot: ExitStack[None] = ExitStack()
         with slot:
-            slot.enter_context(await self._server.limiter.slot(caller, tool))
+            slot.enter_context(await self.server.limiter.slot(caller, tool))
             if shares_limit_with_jobs(tool):
                 await self._hold_slot(tool, slot)
             return slot.pop_all()
@@ -166,7 +150,7 @@ class JobService:
         def look() -> Job | None:
             job = self.store.get(id) if _ID.fullmatch(id) else None
             is_request = job and to_approve and job.approval_scope and job.script in self.script_names()
-            return self.settled([job])[0] if job and (is_request or self._may_see(caller, job)) else None
+            return self.store.settled([job])[0] if job and (is_request or self._may_see(caller, job)) else None
 
         if job := await self.in_store(look):
             return job
@@ -178,14 +162,14 @@ class JobService:
 
         def look() -> list[Job]:
             jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, _MAX_LISTED)
-            return self.settled([job for job in jobs if self._may_see(caller, job)])
+            return self.store.settled([job for job in jobs if self._may_see(caller, job)])
 
         return await self.in_store(look)
 
     async def in_states(self, *states: State) -> list[Job]:
         """Return every caller's jobs that are in one of these states."""
-        found = await self.in_store(lambda: self.settled(self.store.in_states(self.script_names(), states)))
-        return [job for job in found if job.state in states and job.caller != NO_CALLER]
+        found = await self.in_store(self.store.in_states, self.script_names(), states)
+        return [job for job in found if job.caller != NO_CALLER]
 
     async def count_by_state(self) -> Counter[str]:
         """Return how many jobs are in each state that is not final."""
@@ -196,7 +180,7 @@ class JobService:
         return await self.in_store(self.store.change, job.id, record.cancelled) or job
 
     async def answer(self, job: Job, responses: Mapping[str, Json]) -> None:
-        _refuse_secrets(self._server.redactor, dict(responses))
+        _refuse_secrets(self.server.redactor, dict(responses))
         await self.in_store(self.store.change, job.id, partial(record.answered, responses))
 
     async def use_state(self, state: StateId, name: str) -> bool:
@@ -227,68 +211,34 @@ class JobService:
             await self.store.run(share_output, self.store.database, output, caller.name, self._settings.job_ttl)
         except (StoreError, Expired) as error:
             message = "other replicas cannot read this output"
-            self._server.log.write(logging.WARNING, message, id=output.id, detail=str(error))
-
-    def settled(self, jobs: list[Job]) -> list[Job]:
-        """Return the jobs, after ending those whose processes are gone and requests that have expired. This blocks."""
-
-        def expire(job: Job) -> Job:
-            is_over = job.state in (State.PENDING, State.APPROVED) and time.time() > job.updated + job.ttl
-            return job._replace(state=State.COMPLETED) if is_over else job
-
-        def settle(job: Job) -> Job:
-            return (
-                job if expire(job) is job else self.store.change(job.id, expire, JobResult(record.expired(job))) or job
-            )
-
-        return list(map(settle, self.backend.settled(jobs)))
-
-    def sweep(self) -> list[Job]:
-        """Return the jobs that were not over, once they are settled. This blocks."""
-        return self.settled(self.store.in_states(self.script_names(), UNFINISHED))
+            self.server.log.write(logging.WARNING, message, id=output.id, detail=str(error))
 
     async def close(self) -> None:
         if self._process:
-            self._process.writer.close()
+            self._process.close()
         self.runner.cancel()
         self.watcher.close()
         await self.store.close()
-        self.backend.close()
 
     def _new_job(self, tool: Tool, caller: str) -> Job:
-        script, spec = tool.script, tool.spec
-        name, slot = self.backend.script_name(script.served, script.spec), slot_of(script, spec)
-        id = f"job{os.urandom(10).hex()}"
-        return Job(
-            id, name, caller, tool.name, "", slot, tool.limits.concurrency, spec.is_idempotent, 0, has_settings=True
-        )
-
-    def _add(self, job: Job, request: Json, most_unfinished: float) -> Job:
-        try:
-            return self.store.add(job, request, most_unfinished)
-        except StoreFull:
-            self.sweep()  # the room may be taken by jobs whose processes are gone
-        except CommitUnconfirmed as error:
-            try:  # a write waits for the unconfirmed transaction to end
-                if stored := self.store.change(job.id, lambda same: same):
-                    return stored
-            except StoreError:
-                raise error from None
-        return self.store.add(job, request, most_unfinished)
+        script, spec, id = tool.script, tool.spec, f"job{os.urandom(10).hex()}"
+        name, slot = script_name(script.served, script.spec, self.has_workers), slot_of(script, spec)
+        job = Job(id, name, caller, tool.name, "", slot, tool.limits.concurrency, spec.is_idempotent, 0)
+        return job._replace(has_settings=True, admitted_by=self.admits_by)
 
     async def _hold_slot(self, tool: Tool, until: "ExitStack[None]") -> None:
         """Take a slot in the store, as a row that no caller sees, so that the jobs of other processes count too."""
-        has_turn = asyncio.get_running_loop().create_future()
-        row = self._new_job(tool, NO_CALLER)._replace(holder=os.urandom(8).hex(), is_idempotent=False)
+        holder, has_turn = os.urandom(8).hex(), asyncio.get_running_loop().create_future()
+        row = self._new_job(tool, NO_CALLER)._replace(holder=holder, is_idempotent=False)
 
         async def hold(_: JobExecutor) -> None:
             has_turn.set_result(None)
             await asyncio.Event().wait()
 
         async def add() -> asyncio.Task[None]:
-            added = await self.store.run(self.backend.linked, row.id, partial(self._add, row, {}, math.inf))
-            task = self.runner.execute(added, hold)
-            until.callback(self.runner.executors[row.id].stop)
+            added = await self.store.run(self.store.linked, row.id, partial(self.store.add, row, {}, math.inf))
+            task = self.runner.execute(added, holder, hold)
+            until.callback(self.runner.executors[row.id].is_stopped.set)
             return task
 
         try:
@@ -301,19 +251,8 @@ class JobService:
         if not has_turn.done():
             raise ShuttingDown
 
-    async def _process_for(self, job: Job | None) -> JobProcess:
-        """Return the process that runs our jobs. It is replaced if it has died, or a reload has changed the version."""
-        async with self._starting_process:
-            if not (self._process and job and self._process.can_run(job.version)):
-                scripts = [mount.script for mount in self._server.mounts]
-                config = self._config._replace(secrets={**self._config.secrets, "state_key": self._key})
-                old, self._process = self._process, await start_job_process(config, scripts)
-                if old:
-                    old.writer.close()
-            return self._process
-
     def _may_see(self, caller: Caller, job: Job) -> bool:
-        tool = self._server.registry.tools.get(job.tool)
+        tool = self.server.registry.tools.get(job.tool)
         is_allowed = not tool or (caller.has(tool.scopes) and not caller.refusal(tool))
         is_theirs = job.caller == caller.name or (caller.sees_all_jobs and job.caller != NO_CALLER)
         return is_theirs and job.script in self.script_names() and is_allowed
@@ -347,9 +286,11 @@ def explained(what: str = "The job cannot be reached") -> Iterator[None]:
         raise Failed(Failure("not_configured", (f"{said} Tell the user that its log says why.",), str(error))) from None
 
 
-def _postgres(url: str) -> Backend:
+def _open_store(config: Config) -> Store:
+    if not isinstance(where := config.settings.store, str):
+        return LocalStore(where.absolute() if where else config.default_store)
     try:
-        from mcpsh.jobs.postgres import PostgresBackend
+        from mcpsh.jobs.postgres import PostgresStore
     except ImportError as error:
         raise missing_extra("a Postgres store", "postgres", error) from None
-    return PostgresBackend(url)
+    return PostgresStore(where)

@@ -6,17 +6,19 @@ A text is a long value: a request, a result or output. It has one row in mcpsh_t
 import asyncio
 import json
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from mcpsh.base import jsontext
 from mcpsh.base.jsontext import Json
 from mcpsh.calls.paging import Expired, Readable
-from mcpsh.jobs.database import Database, Run, StoreError
-from mcpsh.jobs.record import ACTIVE, NO_CALLER, UNFINISHED, Job, JobResult, State
+from mcpsh.jobs.database import CommitUnconfirmed, Database, Run, StoreError
+from mcpsh.jobs.record import ACTIVE, NO_CALLER, UNFINISHED, Job, JobResult, State, expired
 
 MAX_BYTES = 2**30
 _MAX_JOBS = 100_000
@@ -47,7 +49,13 @@ class Report(NamedTuple):
 
 
 class Store:
-    """The jobs in a database. Its methods block, so async code calls them through `run`."""
+    """The jobs in a database. Its methods block, so async code calls them through `run`.
+
+    A subclass knows whose jobs are still alive: by heartbeats, or else by locks.
+    """
+
+    heartbeat_seconds: float | None = None
+    lock: int | None = None  # the descriptor of this process's lock
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -67,8 +75,39 @@ class Store:
         await self.run(self.database.close)
         self._thread.shutdown(wait=False)
 
+    def linked(self, id: str, write: Callable[[], Job], lock: Path | None = None) -> Job:
+        """Tie a job to a process's lock, by default ours, and then have `write` make it active."""
+        return write()
+
+    def unlink(self, id: str) -> None:
+        """Undo `linked`."""
+
+    def settled(self, jobs: list[Job]) -> list[Job]:
+        """Return the jobs, after ending requests that have expired and those that no live process will finish."""
+
+        def expire(job: Job) -> Job:
+            is_over = job.state in (State.PENDING, State.APPROVED) and time.time() > job.updated + job.ttl
+            return job._replace(state=State.COMPLETED) if is_over else job
+
+        return [
+            (expire(job) is not job and self.change(job.id, expire, JobResult(expired(job)))) or job for job in jobs
+        ]
+
     def add(self, job: Job, request: Json, most_unfinished: float) -> Job:
         """Store a new job, or raise StoreFull."""
+        try:
+            return self._add(job, request, most_unfinished)
+        except StoreFull:
+            self.in_states([job.script], UNFINISHED)  # the room may be taken by jobs whose processes are gone
+        except CommitUnconfirmed as error:
+            try:  # a write waits for the unconfirmed transaction to end
+                if stored := self.change(job.id, lambda same: same):
+                    return stored
+            except StoreError:
+                raise error from None
+        return self._add(job, request, most_unfinished)
+
+    def _add(self, job: Job, request: Json, most_unfinished: float) -> Job:
         data = jsontext.compact_ascii(request).encode()
         with self.database.transaction(writes=True) as run:
             now = self.database.now(run)
@@ -107,16 +146,15 @@ class Store:
             return [_parse(*row) for row in run(query, *scripts, caller or NO_CALLER, self.database.now(run), most)]
 
     def in_states(self, scripts: Collection[str], states: Collection[State]) -> list[Job]:
-        """Return the scripts' jobs that are in one of these states."""
+        """Return the scripts' jobs that are in one of these states, once they are settled."""
         with self.database.transaction(writes=False) as run:
-            return _in_states(run, scripts, states)
+            found = _in_states(run, scripts, states)
+        return [job for job in self.settled(found) if job.state in states]
 
     def callers_in(self, scripts: Collection[str], states: Collection[State]) -> set[str]:
         """Return the callers who have a job in one of these states."""
+        query = f"SELECT DISTINCT caller FROM mcpsh_jobs WHERE script IN {_list(scripts)} AND state IN {_list(states)}"
         with self.database.transaction(writes=False) as run:
-            query = (
-                f"SELECT DISTINCT caller FROM mcpsh_jobs WHERE script IN {_list(scripts)} AND state IN {_list(states)}"
-            )
             return {caller for (caller,) in run(query, *scripts, *states)} - {NO_CALLER}
 
     def document(self, id: str, name: str) -> Json | None:

@@ -7,10 +7,10 @@ import re
 from functools import lru_cache
 
 from mcpsh.base.errors import McpshError
-from mcpsh.config.resolving import source_kind
+from mcpsh.config.resolving import ScriptConfig, real_path, source_kind
 from mcpsh.loading.script import LoadedScript, Tool
 from mcpsh.loading.starting import script_text
-from mcpsh.script.specs import ToolSpec
+from mcpsh.script.specs import ScriptSpec, ToolSpec
 
 _GUESSING_ROUNDS = 50_000
 
@@ -46,6 +46,11 @@ def is_unchanged(script: LoadedScript) -> bool:
         return not source_kind(script.served.path) or script_text(script.served, script.config) == script.content
     except McpshError:
         return False
+
+
+def script_name(served: ScriptConfig, spec: ScriptSpec, spans_machines: bool) -> str:
+    """Return the name under which servers share a script's jobs. Its path need not be the same on every machine."""
+    return json.dumps([spec.header.name if spans_machines else str(real_path(served.path)), served.prefix])
 
 
 def slot_of(script: LoadedScript, spec: ToolSpec) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from mcpsh.base.log import Log
@@ -17,9 +17,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
 class Watcher:
     """A change that this process makes is passed on at once. One loop looks in the store for those of the others."""
 
-    def __init__(self, store: Store, settled: Callable[[list[Job]], list[Job]], log: Log) -> None:
+    def __init__(self, store: Store, log: Log) -> None:
         self._store = store
-        self._settled = settled
         self._log = log
         self._loop = asyncio.get_running_loop()
         self._jobs: dict[str, Job | None] = {}  # None once it has expired
@@ -94,7 +93,7 @@ class Watcher:
     def _look(self, followed: list[Job]) -> tuple[dict[str, Job], list[Job]]:
         """Return the followed jobs as they now are, and the jobs whose turn has come."""
         queues = {job.script for job in followed if job.state == State.QUEUED}
-        active = self._settled(self._store.in_states(queues, ACTIVE)) if queues else []
+        active = self._store.in_states(queues, ACTIVE) if queues else []
         rest = {job.id for job in followed} - {job.id for job in active}
-        others = self._settled(self._store.get_all(rest)) if rest else []
+        others = self._store.settled(self._store.get_all(rest)) if rest else []
         return {job.id: job for job in (*active, *others)}, list(free_to_start(active))

@@ -18,7 +18,7 @@ from mcpsh.server.request import RequestContext
 async def run_approve(ctx: CallContext, tool: ToolSpec, _completing: str | None) -> Success:
     """Run mcpsh_approve once. The decision is the user's answer, and no argument can stand in for it."""
     assert isinstance(ctx, RequestContext)
-    approvals = Approvals(ctx.server, ctx.server.jobs)
+    approvals = Approvals(ctx.server.jobs)
     job = await approvals.find(arguments.bind(tool, ctx.arguments).values["id"], ctx.caller)
     message = f"Approve this call? Yes runs it, and no denies it.\n{await approvals.describe(job)}"
     question = Question(APPROVE, ["approve", message, "boolean"])
@@ -41,7 +41,7 @@ async def run_approve(ctx: CallContext, tool: ToolSpec, _completing: str | None)
 
 async def list_requests(ctx: RequestContext) -> str:
     """Return the requests that the caller may decide, as many as a model can read at once."""
-    approvals, room, shown = Approvals(ctx.server, ctx.server.jobs), Budget().share(0.7).size, list[str]()
+    approvals, room, shown = Approvals(ctx.server.jobs), Budget().share(0.7).size, list[str]()
     waiting = await approvals.open_to(ctx.caller)
     for job in waiting:
         if room <= 0:

@@ -21,7 +21,7 @@ _PAUSE_SECONDS = 0.5
 
 async def look_after_jobs(server: Services, jobs: JobService, authority: "Authority | None") -> None:
     """Run until cancelled. A store that fails is left to the calls to report."""
-    approvals, doubted, known_scopes = Approvals(server, jobs), set[str](), set[str]()
+    approvals, doubted, known_scopes = Approvals(jobs), set[str](), set[str]()
     while True:
         for scope in sorted({*server.registry.approval_scopes} - known_scopes):
             known_scopes.add(scope)

@@ -24,11 +24,7 @@ from mcpsh.wire import jsonrpc
 from mcpsh.wire.jsonrpc import RpcError
 from mcpsh.wire.protocol import TASKS
 
-_TASK_STATUSES = {
-    State.PENDING: "working",
-    State.APPROVED: "working",
-    State.QUEUED: "working",
-    State.RUNNING: "working",
+_TASK_STATUSES: dict[str, str] = {  # in any other state a task is working
     State.ASKING: "input_required",
     State.COMPLETED: "completed",  # also with isError
     State.CANCELLED: "cancelled",
@@ -123,7 +119,7 @@ def _require_tasks(ctx: RequestContext) -> None:
 def _task_summary(job: Job) -> Json:
     return jsontext.present(
         taskId=job.id,
-        status=_TASK_STATUSES[State(job.state)],
+        status=_TASK_STATUSES.get(job.state, "working"),
         statusMessage=status_of(job),
         createdAt=timestamp(job.created),
         lastUpdatedAt=timestamp(job.updated),

@@ -123,7 +123,7 @@ class LocalClient(Outlet):
             if job.state == "approved" and self._server.mounts:  # on the command line, and there may be no other server
                 from mcpsh.jobs.approvals import Approvals
 
-                await Approvals(self._server, jobs).start(job, has_last_word=False)
+                await Approvals(jobs).start(job, has_last_word=False)
         return job
 
     async def _request(self, method: str, **params: Any) -> Json:

@@ -104,8 +104,7 @@ class McpServer(Services):
                 self.tracing = start_tracing(self._config.environment, self.registry, self.log)
                 if self.registry.background and not self._is_detached:
                     await self.jobs.prepare()
-                if self._has_job_duties or self.settings.watch:
-                    self.spawn(self._look_after_jobs())
+                self.spawn(self._look_after_jobs())
             if self.settings.watch:
                 from mcpsh.loading.watching import reload_on_change
 
@@ -259,12 +258,10 @@ class McpServer(Services):
             for mount in self.mounts:
                 mount.on_names_changed()
 
-    @property
-    def _has_job_duties(self) -> bool:
-        return bool(self.registry.approval_scopes or (self.registry.background and self.settings.callers))
-
     async def _look_after_jobs(self) -> None:
-        while not self._has_job_duties:  # an edit may bring some
+        while not (self.registry.approval_scopes or (self.registry.background and self.settings.callers)):
+            if not self.settings.watch:  # then no edit will give it anything to do
+                return
             await asyncio.sleep(0.5)
         from mcpsh.server.job_duties import look_after_jobs
 

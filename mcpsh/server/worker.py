@@ -11,7 +11,8 @@ from mcpsh.base.errors import McpshError
 from mcpsh.base.waiting import poll_until
 from mcpsh.config.settings import Limits
 from mcpsh.jobs.database import StoreError
-from mcpsh.jobs.postgres import CONNECTION_OPTIONS, TASK, PostgresBackend
+from mcpsh.jobs.postgres import CONNECTION_OPTIONS, TASK, PostgresStore
+from mcpsh.jobs.record import UNFINISHED
 from mcpsh.jobs.versions import version_of
 from mcpsh.server.server import McpServer
 
@@ -22,11 +23,10 @@ class Worker:
     """Takes jobs and gives them to the server's runner, since procrastinate's loop ends when the database goes."""
 
     def __init__(self, server: McpServer, stop: asyncio.Event, hurry: asyncio.Event) -> None:
-        assert isinstance(server.jobs.backend, PostgresBackend)
+        assert isinstance(server.jobs.store, PostgresStore)
         self._server = server
         self._log = server.log
-        self._jobs = server.jobs
-        self._backend = server.jobs.backend
+        self._jobs, self._store = server.jobs, server.jobs.store
         self._name = os.urandom(8).hex()
         self._versions = self._versions_now()
         self._stop = stop
@@ -37,15 +37,15 @@ class Worker:
 
     async def work(self) -> None:
         """Work until stopped. Raises McpshError if the store cannot be used at the start, or the script changes."""
-        store, runner = self._jobs.store, self._jobs.runner
-        await store.run(self._sweep)
+        runner = self._jobs.runner
+        await self._store.run(self._sweep)
         fetching, sweeping = asyncio.create_task(self._fetch_forever()), asyncio.create_task(self._sweep_forever())
         self._log.write(logging.INFO, "working", tools=len(self._versions))
         await self._stop.wait()
         self._log.write(logging.INFO, "draining", jobs=len(runner.executors))
         fetching.cancel()
         sweeping.cancel()
-        signing_off = asyncio.create_task(store.run(self._backend.advertise, self._name, ()))
+        signing_off = asyncio.create_task(self._store.run(self._store.advertise, self._name, ()))
         await poll_until(lambda: not runner.tasks or self._hurry.is_set(), self._server.settings.drain)
         self._server.end_jobs()
         self._server.stop()
@@ -64,7 +64,7 @@ class Worker:
         while not self._stop.is_set():
             # With autocommit, a worker that freezes holds no row of the queue, for which every writer would wait.
             connector = procrastinate.PsycopgConnector(
-                conninfo=self._backend.database.conninfo,
+                conninfo=self._store.database.conninfo,
                 min_size=1,
                 max_size=4,
                 kwargs=CONNECTION_OPTIONS,
@@ -96,7 +96,7 @@ class Worker:
                 await asyncio.wait([earlier])
             async with self._slots:
                 await self._stop_if_changed()
-                job = await self._jobs.store.run(self._jobs.store.get, id)
+                job = await self._store.run(self._store.get, id)
                 if job and not self._stop.is_set() and (tool := self._jobs.tool_for(job)):
                     await asyncio.wait([self._jobs.runner.run(job, tool, waits=False)])
         except McpshError as error:
@@ -120,11 +120,11 @@ class Worker:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             try:
-                await self._jobs.store.run(self._sweep)
+                await self._store.run(self._sweep)
             except StoreError as error:
                 self._log.write(logging.WARNING, "background jobs cannot be used for now", detail=str(error))
 
     def _sweep(self) -> None:
-        self._backend.advertise(self._name, self._versions)
-        self._jobs.sweep()
-        self._jobs.store.remind(self._jobs.script_names())
+        self._store.advertise(self._name, self._versions)
+        self._store.in_states(self._jobs.script_names(), UNFINISHED)  # which settles them
+        self._store.remind(self._jobs.script_names())

@@ -1,5 +1,6 @@
 """A store that fails gives a classified failure or a clear exit, and forgets no job that it has accepted."""
 
+import asyncio
 import shutil
 import socket
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from procrastinate.schema import migrations_path
 
+import mcpsh as api
 from mcpsh.jobs.store import MAX_BYTES
 from tests.support.chaos import FINAL, SCRIPT, Backdoor, Tasks, Worker, until_exists
 from tests.support.commands import mcpsh
@@ -56,6 +58,17 @@ def test_a_store_that_is_deleted_under_a_server_is_made_anew(script, folder, rem
         id = server.begin("echo new")
         assert server.outcome(id).text == "new"
     assert list(folder.records()) == [id]
+
+
+def test_a_store_that_is_deleted_under_a_python_program_is_made_anew(script, folder):
+    async def call_twice():
+        async with api.Server(script, store=folder.place) as server:
+            await server.call("run", {"code": "true"})
+            shutil.rmtree(folder.place)
+            return await server.call("run", {"code": "sleep 0.3; echo again"})
+
+    assert asyncio.run(call_twice())["content"][0]["text"] == "again"
+    eventually(lambda: not list(folder.place.glob("process-*")))
 
 
 def test_a_damaged_record_does_not_stop_a_server(script, folder):
