@@ -175,6 +175,8 @@ class SourceFile:
         its_own = self.block_above(first_function) if first_function <= len(self.lines) else None
 
         def is_header(block: Block, is_first: bool) -> bool:
+            if block is its_own and self._declares_needs_above_a_helper(block, first_function):
+                return True
             if block.last == first_function - 1:
                 return False
             if block.has_any(FUNCTION_TAGS):
@@ -190,6 +192,13 @@ class SourceFile:
             return is_first or not block.has_any({"title"})
 
         return [block for index, block in enumerate(blocks) if is_header(block, index == 0)]
+
+    def _declares_needs_above_a_helper(self, block: Block, function_line: int) -> bool:
+        """Return whether a block has `@env` or `@requires`, and the function below it is not served."""
+        is_tool = (defined_on(self.lines[function_line - 1]) or "").startswith("tool_")
+        # A guard may be meant for the function alone, so it is left to be read, or refused, as the function's.
+        is_its_own = is_tool or block.has_any(FUNCTION_TAGS | {"scope", "sandbox"})
+        return block.has_any({"env", "requires"}) and not is_its_own
 
     def _find_heredocs(self) -> set[int]:
         inside: set[int] = set()

@@ -145,7 +145,7 @@ class Project:
         The header of the source itself becomes the script's, and that of an included file holds for its tasks.
         """
         as_script = (
-            "task() {" if number in starts else line if line.startswith("#") else line.strip() and ":"
+            "tool_task() {" if number in starts else line if line.startswith("#") else line.strip() and ":"
             for number, line in enumerate(lines, 1)
         )
         source = SourceFile(file, "\n".join(as_script))

@@ -101,6 +101,11 @@ def test_a_declaration(write, script, rule, line):
     assert rules(write(script)) == [(rule, line)]
 
 
+def test_a_setting_above_a_later_helper_is_sent_to_the_header(write):
+    script = write("# Does it.\ntool_a() { get; }\n# @env PLACE\nget() { :; }")
+    assert "fix: Move it into the header" in mcpsh("check", script).stdout
+
+
 @pytest.mark.parametrize(
     "script",
     [

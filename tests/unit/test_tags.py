@@ -85,6 +85,20 @@ def test_which_block_is_the_header(spec_of, script, of_server, of_tool):
     assert (loaded.header.limits.timeout, loaded.tools["a"].limits.timeout) == (of_server, of_tool)
 
 
+@pytest.mark.parametrize(
+    ("script", "is_for_all"),
+    [
+        ("# @env K secret\nget() { :; }", True),
+        ("# A licence.\n\n# @env K secret\n\nget() { :; }", True),
+        ("# @env K secret\ntool_b() { :; }", False),
+        ("# @env K secret\n# @prompt\nask() { :; }", False),
+    ],
+)
+def test_a_setting_above_a_first_helper_is_in_the_header(spec_of, script, is_for_all):
+    header = spec_of(script + "\ntool_a() { :; }").header
+    assert [(env.name, env.secret) for env in header.env] == [("K", True)] * is_for_all
+
+
 def test_identity(spec_of):
     assert spec_of("tool_a() { cat <<EOF\n# @server fake\nEOF\n}").header[:3] == ("tools", "0.0.0", None)
     assert spec_of("# @server mine 2.0\ntool_a() { :; }\n# @instructions Use\n#   well.").header[:3] == (

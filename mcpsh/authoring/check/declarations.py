@@ -17,7 +17,7 @@ from mcpsh.script import reader, syntax
 from mcpsh.script.scanner import Block
 from mcpsh.script.specs import ScriptSpec, ToolSpec
 from mcpsh.script.syntax import Fragment, line_of, name_of, text_of
-from mcpsh.script.tags import KNOWN_TAGS, SERVER_TAGS, Tag
+from mcpsh.script.tags import FUNCTION_TAGS, KNOWN_TAGS, SERVER_TAGS, Tag
 
 _TAG_KEY = re.compile(rf"(?<!\S)({'|'.join(params.KEYS)})=\S")
 _VALUE = r'"?\$(?:(\w+)|\{(\w+)(?::?-)?\})"?'
@@ -70,6 +70,8 @@ def _unserved_blocks(loaded: LoadedScript, blocks: dict[str, Block | None], code
             tags = [tag for tag in block.tags if tag.name in KNOWN_TAGS - SERVER_TAGS]
             if tags and id(block) not in in_use and not block.has_any({"private"}):
                 fix = "Put it directly above a tool_ function, or tag that function @prompt or @resource."
+                if not block.has_any(FUNCTION_TAGS):
+                    fix = "Move it into the header, or directly above each tool_ function that needs it."
                 yield Finding("unserved-tags", tags[0].where, f"this block has @{tags[0].name} but serves nothing", fix)
 
 
