@@ -10,7 +10,14 @@ import click
 from mcpsh.authoring import bundle
 from mcpsh.authoring.bundle.archive import is_bundle
 from mcpsh.authoring.bundle.contents import BundleContents
-from mcpsh.authoring.install import LocalServer, RemoteServer, client_file, clients, find_entries
+from mcpsh.authoring.install import (
+    LocalServer,
+    RemoteServer,
+    client_file,
+    clients,
+    find_entries,
+    refuse_part_of_an_entry,
+)
 from mcpsh.authoring.install.client_file import ClientFile
 from mcpsh.authoring.install.clients import CLIENTS, InstallTarget, plain_name
 from mcpsh.base import __version__, text
@@ -23,9 +30,23 @@ from mcpsh.config.settings import flag, variable
 
 _TOKEN = variable("token")
 
+
+def _one_client(ctx: click.Context, _: click.Parameter, names: tuple[str, ...]) -> str | None:
+    """Return the client that was named. Left to itself, click would keep the last of several in silence."""
+    if len(set(names)) > 1:
+        raise click.UsageError("Give one --client, and run the command again for each other client.", ctx)
+    return names[0] if names else None
+
+
 _scripts_argument = click.argument("scripts", metavar="SCRIPT...", type=options.ANY_PATH, nargs=-1)
 _client_option = click.option(
-    "--client", "client_name", type=click.Choice(list(CLIENTS)), required=True, help="The client whose file to edit."
+    "--client",
+    "client_name",
+    type=click.Choice(list(CLIENTS)),
+    required=True,
+    multiple=True,
+    callback=_one_client,
+    help="The client whose file to edit.",
 )
 _config_option = click.option(
     "--config", "path", type=options.FILE, help="The file to edit.  [default: the client's, for this user]"
@@ -119,15 +140,17 @@ def uninstall_command(
     if not target.file:
         fix = f"Give its file with --config. It is {target.client.on_windows}."
         raise McpshError(f"{client_name} runs on Windows, outside WSL", fix)
+    paths = list(map(real_path, scripts))
     try:
         file = ClientFile(target)
-        found = find_entries(target, file.servers, list(map(real_path, scripts)), url)
-        if entry := _only_entry(target, found, name):
+        if entry := _only_entry(target, find_entries(target, file.servers, paths, url), name):
             _save(target.file, file, file.without_server(entry), f"Removed {entry} from", client_name)
             return
     except (OSError, ValueError) as error:
         fix = "Mend the file, or remove the entry by hand."
         raise McpshError(f"{target.replaces or target.file} was left untouched: {error}", fix) from None
+    if not (name or url):
+        refuse_part_of_an_entry(target, file.servers, paths)
     wanted = "has that URL" if url else f"runs `{shlex.join(['mcpsh', 'serve', *map(str, scripts)])}`"
     click.echo(f"{target.file} has no entry {f'called {name} ' if name else ''}that {wanted}. Nothing changed.")
     if ours := find_entries(target, file.servers, (), None):

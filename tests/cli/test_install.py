@@ -430,8 +430,22 @@ def test_an_entry_is_recognised_by_what_it_runs(install, uninstall, write, tmp_p
     assert "Removed a_b" in uninstall("gemini").stdout and servers() == others
     assert (
         "Nothing changed.\nThese entries run mcpsh, and --name removes one: both, elsewhere."
-        in uninstall("gemini").stdout
+        in uninstall("gemini", script=["unknown.sh"]).stdout
     )
+
+
+def test_uninstall_of_one_script_of_several_fails_and_says_how(install, uninstall, write, tmp_path):
+    write("tool_b() { :; }", "pro jéct/more.sh")
+    install("cursor", script=["tools.sh", "more.sh"])
+    said = uninstall("cursor", status=2).stderr
+    assert "serves more.sh, tools.sh" in said and "--name mine-more in place" in said
+    assert "Removed mine-more" in uninstall("cursor", "--name", "mine-more", script=[]).stdout
+
+
+def test_a_second_client_is_not_dropped_in_silence(install, uninstall, tmp_path):
+    for command in (install, uninstall):
+        assert "Give one --client" in command("zed", "--client", "cursor", status=2).stderr
+    assert not list(tmp_path.rglob("*.json"))
 
 
 MINE = '"mine": {"command": "mcpsh", "args": ["serve", "tools.sh"]}'

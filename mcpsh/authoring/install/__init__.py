@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 from mcpsh.authoring.install.client_file import ClientFile
 from mcpsh.authoring.install.clients import ClientApp, InstallTarget
 from mcpsh.authoring.install.entry import ExistingEntry, Flags, ServerEntry, longest_call, timeout_setting
+from mcpsh.base import text
 from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json, present
 from mcpsh.config.resolving import Config
@@ -42,6 +44,17 @@ def find_entries(target: InstallTarget, servers: Json, paths: Collection[Path], 
             elif entry.runs_mcpsh and (not paths or entry.paths == set(paths)):
                 names.append(name)
     return names
+
+
+def refuse_part_of_an_entry(target: InstallTarget, servers: Json, paths: Collection[Path]) -> None:
+    """Raise McpshError if an entry serves one of these scripts with others, whose flags and values it shares."""
+    for name in find_entries(target, servers, (), None):
+        served = ExistingEntry(servers[name], target).paths
+        if not served.isdisjoint(paths):
+            scripts = ", ".join(sorted(map(os.path.relpath, served)))
+            cause = f"nothing was removed, as the entry {name} in {target.file} serves {scripts}"
+            fix = f"Give --name {shlex.quote(name)} in place of the scripts. Then install any that you want to keep."
+            raise McpshError(text.one_line(cause), text.one_line(fix))
 
 
 class LocalServer:
