@@ -7,6 +7,7 @@ import logging
 import mimetypes
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -168,15 +169,17 @@ def _save(item: Json, stem: str, folder: Path) -> Path:
 class LiveOutput:
     """Shows a job's output as it comes, and then only what its result adds."""
 
-    def __init__(self, is_aside: bool) -> None:
-        """`is_aside` sends it to stderr, which keeps stdout for JSON."""
+    def __init__(self, source: Path, is_aside: bool) -> None:
+        """`source` is the script or the .toml file. `is_aside` sends the output to stderr, to keep stdout for JSON."""
+        self._source = source
         self.job_id: str | None = None
         self._is_aside = is_aside
         self._shown = bytearray()
 
     def begin(self, job_id: str) -> None:
         self.job_id = job_id
-        remark(f"job {job_id}: it goes on after Ctrl-C; `mcpsh jobs` follows or cancels it", "yellow")
+        command = text.one_line(shlex.join(["mcpsh", "jobs", str(self._source), job_id]))
+        remark(f"This job goes on after Ctrl-C. To stop it: {command} --cancel", "yellow")
 
     def show(self, output: bytes) -> None:
         self._shown += output

@@ -10,8 +10,8 @@ from mcpsh.schema.validation import Schema
 from mcpsh.script.specs import KINDS, ScriptSpec, ToolSpec
 
 _USE_A_PREFIX = (
-    "Rename one, or give its script a prefix in a .toml file, and serve that. "
-    'For each script, the file has a line [[scripts]] and under it path = "FILE". Add prefix = "other_" to one.'
+    "Rename one. Or list the scripts in a .toml file, give one a prefix, and name that file in their place: "
+    'scripts = [{ path = "FIRST" }, { path = "SECOND", prefix = "other_" }]'
 )
 _FIXES = {
     "tool": _USE_A_PREFIX,

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import zipfile
 
 import pytest
@@ -183,8 +184,19 @@ def test_two_sources_with_one_name(source, write, tmp_path):
     paths = source("Makefile", "\n\ntest: ## T\n\t@echo make"), source("ci/test", "#!/bin/sh\npwd")
     said = mcpsh("list", paths[0], paths[1].parent, status=2).stderr
     assert f"{paths[1]}: the tool test is already served from {paths[0]}:3" in said and 'prefix = "' in said
-    config = write('[[scripts]]\npath = "Makefile"\n[[scripts]]\npath = "ci"\nprefix = "ci_"', "both.toml")
-    assert mcpsh("call", config, "ci_test").stdout == f"{tmp_path}/ci\n"
+    config = write(said[said.index("scripts = [") :].replace("FIRST", "Makefile").replace("SECOND", "ci"), "both.toml")
+    assert mcpsh("call", config, "other_test").stdout == f"{tmp_path}/ci\n"
+
+
+def test_a_call_gives_the_command_that_finds_its_job(source):
+    said = mcpsh("call", source("my tasks/Makefile", "test: ## T\n\t@echo make"), "test").stderr
+    _, *command, flag = shlex.split(said.partition("To stop it: ")[2].splitlines()[0])
+    assert flag == "--cancel" and "succeeded" in mcpsh(*command, flag).stderr
+
+
+def test_a_setting_above_the_first_task_is_its_own(source):
+    path = source("Makefile", "# @env NOT_SET_ANYWHERE\ndeploy: ## D\n\t@:\ntest: ## T\n\t@echo make")
+    assert mcpsh("call", path, "test").stdout == "make\n"
 
 
 def test_jobs_and_completion_run_nothing(source, tmp_path):
