@@ -179,7 +179,7 @@ class LiveOutput:
     def begin(self, job_id: str) -> None:
         self.job_id = job_id
         command = text.one_line(shlex.join(["mcpsh", "jobs", str(self._source), job_id]))
-        remark(f"This job goes on after Ctrl-C. To stop it: {command} --cancel", "yellow")
+        remark(f"job {job_id}: it goes on after Ctrl-C. To stop it: {command} --cancel", "yellow")
 
     def show(self, output: bytes) -> None:
         self._shown += output
