@@ -14,6 +14,7 @@ from mcpsh.config.kinds import OWNER
 from mcpsh.config.resolving import Config
 from mcpsh.jobs.approvals import Approvals
 from mcpsh.jobs.record import MAX_OUTPUT_BYTES, UNFINISHED, State, line_of
+from mcpsh.jobs.service import MAX_LISTED
 from mcpsh.server.local_client import LocalClient
 from mcpsh.server.server import McpServer
 
@@ -71,6 +72,8 @@ async def _list(server: McpServer) -> bool:
         raise McpshError("there is no @background tool, so there are no jobs", "Name the script that has one.")
     if not jobs:
         terminal.remark("There are no jobs.")
+    if len(jobs) == MAX_LISTED:
+        terminal.remark(f"The list stops at {MAX_LISTED} jobs. Those that have not finished come first.")
     return True
 
 

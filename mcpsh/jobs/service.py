@@ -37,7 +37,7 @@ from mcpsh.loading.script import Tool
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
-_MAX_LISTED = 50
+MAX_LISTED = 50
 _MAX_APPROVED_BYTES = 65536
 _ID = re.compile("(job|out-)[0-9a-f]{16,20}")
 
@@ -161,7 +161,7 @@ class JobService:
         """Return the caller's latest jobs. Those that are not over come first."""
 
         def look() -> list[Job]:
-            jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, _MAX_LISTED)
+            jobs = self.store.latest(self.script_names(), None if caller.sees_all_jobs else caller.name, MAX_LISTED)
             return self.store.settled([job for job in jobs if self._may_see(caller, job)])
 
         return await self.in_store(look)

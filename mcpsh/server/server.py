@@ -64,7 +64,7 @@ class McpServer(Services):
             self.observers.append(self.audit.after)
         self.on_lingering: Callable[[], None] = lambda: None  # called when nothing but jobs keeps it from exiting
         self._config = config
-        self._is_detached = is_detached
+        self.is_detached = is_detached
         self._ends_jobs = False
         self._used_states = UsedStates()
         self._jobs: JobService | None = None
@@ -75,7 +75,7 @@ class McpServer(Services):
         if not self._jobs:
             from mcpsh.jobs.service import JobService
 
-            self._jobs = JobService(self, self._config, self.owner, self._is_detached)
+            self._jobs = JobService(self, self._config, self.owner, self.is_detached)
         return self._jobs
 
     @property
@@ -102,7 +102,7 @@ class McpServer(Services):
             await self._load(contents, started)
             if is_serving:
                 self.tracing = start_tracing(self._config.environment, self.registry, self.log)
-                if self.registry.background and not self._is_detached:
+                if self.registry.background and not self.is_detached:
                     await self.jobs.prepare()
                 self.spawn(self._look_after_jobs())
             if self.settings.watch:
@@ -209,9 +209,9 @@ class McpServer(Services):
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._has_jobs:
             self.stop()
-            patience = _LAST_REPORTS_SECONDS if self._is_detached else _LAST_ANSWERS_SECONDS
+            patience = _LAST_REPORTS_SECONDS if self.is_detached else _LAST_ANSWERS_SECONDS
             await poll_until(lambda: not self._has_jobs, patience)
-        if self._has_jobs and self._is_detached:
+        if self._has_jobs and self.is_detached:
             self.on_lingering()
             await self.jobs.runner.wait()
         await asyncio.gather(*(mount.close() for mount in self.mounts))

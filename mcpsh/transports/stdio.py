@@ -33,7 +33,7 @@ def take_wire() -> tuple[int, int]:
 
 async def serve(server: McpServer, wire: tuple[int, int], stop: asyncio.Event) -> None:
     """Serve until stdin has ended and all is answered, or until soon after `stop` is set or the client has gone."""
-    writer = _StdoutWriter(wire[1], stop.set)
+    writer = _StdoutWriter(wire[1], stop.set, server.is_detached)
     dispatcher = Dispatcher(server, server.owner, writer.send)
     reader = _StdinReader(wire[0], writer, dispatcher)
 
@@ -68,7 +68,7 @@ def can_be_polled(descriptor: int) -> bool:
 class _StdoutWriter(Outlet):
     """Writes without blocking, so that cancellations and signals get through while the client is not reading."""
 
-    def __init__(self, descriptor: int, on_reader_gone: Callable[[], None]) -> None:
+    def __init__(self, descriptor: int, on_reader_gone: Callable[[], None], outlives_client: bool) -> None:
         self._descriptor = descriptor
         self._on_reader_gone = on_reader_gone
         self._loop = asyncio.get_running_loop()
@@ -80,7 +80,7 @@ class _StdoutWriter(Outlet):
         mode = os.fstat(descriptor).st_mode
         if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):  # not a terminal, whose flags the user's shell shares
             os.set_blocking(descriptor, False)
-            closed, self._closing = os.pipe()
+            closed, self._closing = os.pipe() if outlives_client else (None, None)
             threading.Thread(target=self._wait_for_hangup, args=[mode, closed], name="stdout", daemon=True).start()
 
     @property
@@ -139,11 +139,12 @@ class _StdoutWriter(Outlet):
             self._backlog_bytes = 0
             self._on_reader_gone()
 
-    def _wait_for_hangup(self, mode: int, closed: int) -> None:
+    def _wait_for_hangup(self, mode: int, closed: int | None) -> None:
         """Watch, in a thread, for the client to close its end. Otherwise only the next write would show it."""
         waiter = select.poll()
         waiter.register(self._descriptor, select.POLLHUP)
-        waiter.register(closed, select.POLLIN)
+        if closed is not None:
+            waiter.register(closed, select.POLLIN)
         if not dict(waiter.poll()).get(self._descriptor, 0) & (select.POLLHUP | select.POLLERR):
             return
         with suppress(OSError):  # macOS says POLLHUP also when the peer has only stopped writing to a socket

@@ -22,7 +22,7 @@ def server(kit_on_each_bash):
     eventually(lambda: not server.programs())
     # Two slots of four descriptors and four files each may stay.
     eventually(lambda: len(list(server.temporary.glob("*/*"))) <= 8)
-    eventually(lambda: psutil.Process(server.process.pid).num_fds() <= 24)
+    eventually(lambda: psutil.Process(server.process.pid).num_fds() <= 17 + 8)  # 17 are open from the start
 
 
 @pytest.mark.parametrize(
