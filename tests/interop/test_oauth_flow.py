@@ -80,8 +80,8 @@ def test_discovery_registration_pkce_a_call_and_a_step_up(site, tmp_path, mode):
     asked = [parse_qs(url.query.decode()) for url in visited if str(url).startswith(f"{issuer}/auth?")]
     assert [(each["code_challenge_method"], each["resource"]) for each in asked] == [(["S256"], [resource])] * 2
     records = map(json.loads, (tmp_path / "audit").read_text().splitlines())
-    assert [each.get("status", each["outcome"]) for each in records if each.get("status") == 401 or "tool" in each] == [
-        401, "started", "ok", "permission_denied", "started", "ok",
+    assert [each["outcome"] for each in records if each.get("status") == 401 or "tool" in each] == [
+        "refused", "started", "ok", "permission_denied", "started", "ok",
     ]  # fmt: skip
 
 

@@ -28,7 +28,7 @@ tool_work() {
   touch written 2>/dev/null || echo read-only
 }
 """
-PASSWORD, ROUTED = "open-sesame-0123", "routed-value"
+PASSWORD, ROUTED = "sesame-seeds-012", "routed-value"
 KEY = {"MCPSH_STATE_KEY": "k" * 64}
 
 
@@ -61,7 +61,7 @@ def test_nothing_that_is_stored_or_shown_holds_a_secret(store, write, tmp_path):
         done = eventually(lambda: "read-only" in (said := server.call("mcpsh_wait", id=id).text) and said)
         assert "half ***" in done
         everything = live + done + stored + all_stored(store) + json.dumps(server.log())
-        assert not [part for part in ("open-", "sesame", "42-value", "ZmV0Y2hl", ROUTED) if part in everything]
+        assert not [part for part in ("sesam", "seeds", "42-value", "ZmV0Y2hl", ROUTED) if part in everything]
 
 
 def test_a_process_for_jobs_gets_the_secret_argument(write):

@@ -32,12 +32,12 @@ def test_secrets_are_masked(kit, tool, code):
     assert "***" in said and "hunter" not in said and "s3cret" not in said
 
 
-def test_log_lines_cannot_be_forged_and_hold_arguments_only_at_debug():
+def test_log_lines_cannot_be_forged_and_hold_arguments_only_at_debug(tmp_path):
     code = "code=mcp_log error $'a\\n2026-01-01T00:00:00.000Z ERROR forged\\r'; echo $'b\\nc' >&2; false # argument"
-    logs = {
-        level: mcpsh("call", KIT, "hidden", code, "--log-level", level, status=1).stderr.partition("--- ")[0]
-        for level in ("info", "debug")
-    }
+    logs = {}
+    for level in ("info", "debug"):
+        mcpsh("call", KIT, "hidden", code, "--log-level", level, "--log-file", tmp_path / level, status=1)
+        logs[level] = (tmp_path / level).read_text()
     assert [line.split()[1:3] for line in logs["info"].splitlines()] == [
         ["INFO", "script"],
         ["ERROR", "mcp_log"],

@@ -275,11 +275,11 @@ def test_two_approvers_on_two_replicas_run_the_call_once(site, kind):
 def test_a_server_on_which_nobody_could_approve_says_so(site):
     with Stdio(site.script, "--store", site.folder / "store") as server:
         id = server.call("deploy", version="1")["_meta"]["mcpsh/job"]["id"]
-        assert any("nobody can approve" in line["message"] for line in eventually(server.log))
+        eventually(lambda: any("nobody can approve" in line["message"] for line in server.log()))
     assert "their own call" in site.command(id, "--approve", status=2).stderr
     write_callers(site.callers, eve="deploy")
     with site.serve() as server:
-        assert any("no caller has the scope deploy:approve" in line["message"] for line in server.log())
+        eventually(lambda: any("no caller has the scope deploy:approve" in line["message"] for line in server.log()))
 
 
 @pytest.mark.parametrize(

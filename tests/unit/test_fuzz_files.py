@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from mcpsh.auth import callers
 from mcpsh.authoring.install.client_file import ClientFile
+from mcpsh.authoring.install.clients import COMMENTS, TRAILING_COMMAS, ClientApp, InstallTarget
 from mcpsh.base.errors import McpshError
 from mcpsh.calls.caller import Grant
 from mcpsh.config import kinds, resolving
@@ -112,12 +113,13 @@ CLIENT_TOML = soup(
 @example(("a = " + "[" * 3000, True))
 def test_any_clients_config_gets_the_entry_or_is_left_alone(folder, case):
     content, is_toml = case
-    (file := folder / "config").write_bytes(content.encode())
+    (file := folder / ("config.toml" if is_toml else "config.json")).write_bytes(content.encode())
+    target = InstallTarget(ClientApp(lambda: file, table="servers", accepts=(COMMENTS, TRAILING_COMMAS)), file)
     entry = {"command": "é \\ //", "args": ["/*"], "env": {"A": "1"}}
     try:
-        before = ClientFile(file, "servers", is_toml)
+        before = ClientFile(target)
         file.write_bytes(before.with_server("a", entry))
     except ValueError as error:
         assert str(error)
     else:
-        assert ClientFile(file, "servers", is_toml).servers == {**before.servers, "a": entry}
+        assert ClientFile(target).servers == {**before.servers, "a": entry}
