@@ -25,7 +25,7 @@ from mcpsh.jobs import record
 from mcpsh.jobs.executor import JobExecutor, Work
 from mcpsh.jobs.record import NO_CALLER, Job, JobResult
 from mcpsh.jobs.store import Store, share_output
-from mcpsh.jobs.versions import is_unchanged, version_of
+from mcpsh.jobs.versions import digest_of_task_files, is_unchanged, version_of
 from mcpsh.jobs.watcher import Watcher
 from mcpsh.loading.script import LoadedScript, Tool
 from mcpsh.script.specs import ToolSpec
@@ -97,7 +97,7 @@ class JobRunner:
             await asyncio.wait(self.tasks)
 
 
-def request_of(ctx: CallContext, key: str) -> Json:
+async def request_of(ctx: CallContext, tool: Tool, key: str) -> Json:
     """Return what a job keeps of its call. The names are a stored format.
 
     If an argument is secret, the real arguments and answers are in `sealed`, encrypted with `key`.
@@ -116,6 +116,7 @@ def request_of(ctx: CallContext, key: str) -> Json:
         "display_name": ctx.caller.grant.display_name if ctx.caller.grant else "",
         "origin": ctx.server.redactor.mask_json(ctx.caller.origin._asdict()),
         "trace_context": ctx.trace_context,
+        "task_files": await digest_of_task_files(tool.script),
     }
 
 
@@ -167,6 +168,7 @@ class JobContext(CallContext):
         self.elicitation.answers = [Answer(**answer) for answer in request["answers"]]
         self._executor = executor
         self._script = tool.script
+        self._task_files = request.get("task_files")
 
     def on_shell(self, script: LoadedScript) -> None:
         if (lock := self._executor.store.lock) is not None:  # if we die, the job's slot waits for its tool's end
@@ -175,7 +177,9 @@ class JobContext(CallContext):
     async def script_for(self, spec: ToolSpec) -> LoadedScript:
         """Return the load that accepted the job. If its shell has died, only a new load of the same version will do."""
         job, script = self._executor.job, self._script
-        if job.approver and not await in_thread(is_unchanged, script):
+        if await digest_of_task_files(script) != self._task_files:
+            raise Failed(record.outdated(job))
+        if job.approver and not await in_thread(is_unchanged, script):  # which also finds a new include
             raise Failed(record.outdated(job))
         if self._executor.is_interrupted():
             raise ShuttingDown

@@ -108,7 +108,7 @@ class JobService:
                 message = f"{tool.name} did not run, because {cause}. Ask the user to restart the server."
                 raise Failed(Failure("user_action_required", (message,)))
             job = job._replace(state=State.PENDING, approval_scope=scope)
-        add = partial(self.store.add, job, request_of(ctx, self._key), self._settings.max_jobs)
+        add = partial(self.store.add, job, await request_of(ctx, tool, self._key), self._settings.max_jobs)
         with explained(f"{tool.name} did not run"):
             try:
                 return await (self.store.run(add) if scope else self.enqueue(job, tool, add))

@@ -5,11 +5,14 @@ import json
 import os
 import re
 from functools import lru_cache
+from pathlib import Path
 
 from mcpsh.base.errors import McpshError
+from mcpsh.base.waiting import in_thread
 from mcpsh.config.resolving import ScriptConfig, real_path, source_kind
 from mcpsh.loading.script import LoadedScript, Tool
 from mcpsh.loading.starting import script_text
+from mcpsh.script.scanner import Translation
 from mcpsh.script.specs import ScriptSpec, ToolSpec
 
 _GUESSING_ROUNDS = 50_000
@@ -46,6 +49,28 @@ def is_unchanged(script: LoadedScript) -> bool:
         return not source_kind(script.served.path) or script_text(script.served, script.config) == script.content
     except McpshError:
         return False
+
+
+async def digest_of_task_files(script: LoadedScript) -> str | None:
+    """Return a digest of the Makefile or the like as a run would read it now, or None for an ordinary script."""
+    if not isinstance(script.content, Translation):
+        return None
+    digests = await in_thread(b"".join, map(_digest_of_file, script.content.files))
+    return hashlib.sha256(digests).hexdigest()[:32]
+
+
+def _digest_of_file(file: Path) -> bytes:
+    try:
+        found = file.stat()
+        return _digest_as_saved(file, found.st_ino, found.st_size, found.st_ctime_ns)
+    except OSError:
+        return b"missing"
+
+
+@lru_cache(4096)
+def _digest_as_saved(file: Path, *_stamp: int) -> bytes:
+    """Read a file once for each time that it is saved, since a folder's executables may be large."""
+    return hashlib.sha256(file.read_bytes()).digest()
 
 
 def script_name(served: ScriptConfig, spec: ScriptSpec, spans_machines: bool) -> str:

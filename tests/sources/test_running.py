@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from mcpsh.schema.params import WORD
 from tests.support import needs
+from tests.support.chaos import Tasks
 from tests.support.commands import listed, mcpsh
 from tests.support.servers import Stdio, accept, eventually
 
@@ -218,6 +219,32 @@ def test_any_text_never_reaches_an_edited_recipe(source, tmp_path):
         source("justfile", "say x:\n  @echo {{x}}\nplain:\n  @echo new")
         assert server.call("say", x="; touch ran").code == "user_action_required"
         assert server.call("plain").text == "new" and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("served", "edited", "text"),
+    [
+        ("Makefile", "Makefile", "# @concurrency 1\nwork: ## W\n\t@{}\n"),
+        ("Makefile", "more.mk", "# @concurrency 1\nwork: ## W\n\t@{}\n"),
+        ("justfile", "justfile", "# @concurrency 1\nwork:\n  @{}\n"),
+        ("scripts", "scripts/work", "#!/bin/sh\n# @concurrency 1\n{}\n"),
+    ],
+)
+def test_a_queued_job_never_runs_an_edited_recipe(source, tmp_path, served, edited, text):
+    source("Makefile", "include more.mk")
+    old = text.format("touch begun; until [ -e go ]; do sleep 0.02; done; echo old")
+    source(edited, old)
+    with Tasks(tmp_path / served, "--job-wait", "10ms") as server:
+        running = server.call("work")["taskId"]
+        eventually((tmp_path / "begun").exists)
+        accepted_before = server.call("work")["taskId"]
+        (tmp_path / edited).unlink()  # as an editor does, or sh would read on in the new text
+        source(edited, text.format("echo new"))
+        accepted_after = server.call("work")["taskId"]
+        (tmp_path / "go").touch()
+        assert [server.outcome(id).text for id in (running, accepted_after)] == ["old", "new"]
+        failed = server.outcome(accepted_before)
+        assert failed.code == "stale_state" and "safe to call it again" in failed.texts[0]
 
 
 def test_a_shell_that_starts_after_an_edit_refuses_any_text_too(source):
