@@ -119,7 +119,7 @@ def call_command(
             if scope := tool.approval_scope:
                 terminal.remark(f"{name} waits until another caller who has the scope {scope} approves it", "yellow")
             watching = partial(terminal.progress_display, request.get("name", ""))
-            live = terminal.LiveOutput(source, is_aside=prints_json or bool(tool.output))
+            live = terminal.LiveOutput(config, is_aside=prints_json or bool(tool.output))
             reply = await LocalClient(server, live).converse(method, request, terminal.fill_form, watching)
             explanation = await terminal.explanation(server, live.job_id) if live.job_id else []
             signals.status = show(reply, live, explanation)  # now, since a server that lingers gives up its streams

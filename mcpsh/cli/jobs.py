@@ -54,7 +54,7 @@ def jobs_command(
                     await _decide(server, id, approve)
                     if not follow:
                         return True
-                return await _show(server, config.paths[0], id, follow, cancel) if id else await _list(server)
+                return await _show(server, config, id, follow, cancel) if id else await _list(server)
             except Failed as failed:
                 if failed.failure.code == "resource_not_found":
                     raise McpshError(f"there is no job {id}", "`mcpsh jobs` with no ID lists them.") from None
@@ -96,7 +96,7 @@ async def _decide(server: McpServer, id: str, is_approved: bool) -> None:
     terminal.remark("\t".join(line_of(await approvals.decide(job, server.owner, is_approved))))
 
 
-async def _show(server: McpServer, source: Path, id: str, follow: bool, cancel: bool) -> bool:
+async def _show(server: McpServer, config: Config, id: str, follow: bool, cancel: bool) -> bool:
     jobs = server.jobs
     job = await jobs.find(id, server.owner)
     if cancel:
@@ -111,7 +111,7 @@ async def _show(server: McpServer, source: Path, id: str, follow: bool, cancel: 
             terminal.remark(line)
         return True
     entry = server.registry.find("tool", job.tool)
-    live = terminal.LiveOutput(source, is_aside=bool(entry and entry.output))
+    live = terminal.LiveOutput(config, is_aside=bool(entry and entry.output))
     client = LocalClient(server, live if follow or (job.is_final and not job.outcome and not cancel) else None)
     reply = await client.follow(
         id, terminal.fill_form, partial(terminal.progress_display, job.tool) if follow else nullcontext

@@ -22,6 +22,7 @@ from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log, Record
 from mcpsh.calls.failures import Failed, Failure
 from mcpsh.cli import front
+from mcpsh.config.resolving import Config
 from mcpsh.config.settings import Settings
 from mcpsh.schema.messages import describe_schema, faults_of
 from mcpsh.schema.repair import repair
@@ -169,16 +170,19 @@ def _save(item: Json, stem: str, folder: Path) -> Path:
 class LiveOutput:
     """Shows a job's output as it comes, and then only what its result adds."""
 
-    def __init__(self, source: Path, is_aside: bool) -> None:
-        """`source` is the script or the .toml file. `is_aside` sends the output to stderr, to keep stdout for JSON."""
-        self._source = source
+    def __init__(self, config: Config, is_aside: bool) -> None:
+        """`is_aside` sends the output to stderr, to keep stdout for JSON."""
+        self._config = config
         self.job_id: str | None = None
         self._is_aside = is_aside
         self._shown = bytearray()
 
     def begin(self, job_id: str) -> None:
         self.job_id = job_id
-        command = text.one_line(shlex.join(["mcpsh", "jobs", str(self._source), job_id]))
+        words = [str(self._config.file or self._config.scripts[0].path), job_id]
+        if isinstance(store := self._config.settings.store, Path):  # a URL may hold a password
+            words += ["--store", os.path.abspath(store)]
+        command = text.one_line(shlex.join(["mcpsh", "jobs", *words]))
         remark(f"job {job_id}: it goes on after Ctrl-C. To stop it: {command} --cancel", "yellow")
 
     def show(self, output: bytes) -> None:

@@ -1,6 +1,7 @@
 """Runs the command of a `from=` setting, in a shell of its own that has none of the script's code."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
@@ -11,6 +12,8 @@ from mcpsh.base.waiting import in_thread, uninterrupted
 from mcpsh.loading.script import LoadedScript
 from mcpsh.loading.starting import unattended
 from mcpsh.script.specs import Env
+from mcpsh.shell import RUNTIME
+from mcpsh.shell.errors import BASH_ERROR_PLACE
 from mcpsh.shell.launch import Spawned
 from mcpsh.shell.process import BashProcess
 from mcpsh.shell.request import Ending, OutputEnd, RunRequest, setup_code
@@ -18,6 +21,7 @@ from mcpsh.shell.request import Ending, OutputEnd, RunRequest, setup_code
 COMMAND_SECONDS = 30.0
 _MAX_BYTES = 65536
 _LOGGED_STDERR = 2000
+_OUR_PLACE = rf"{re.escape(str(RUNTIME))}/\w+\.bash: {BASH_ERROR_PLACE}"  # bash blames the line that ran the command
 
 
 class _Output:
@@ -67,7 +71,7 @@ async def run_command(env: Env, caller: str, script: LoadedScript, redactor: Red
     if fault := output.fault():
         redactor = Redactor(redactor, for_stderr=True)
         redactor.add(value)
-        said = redactor.mask(text.readable(output.stderr)).strip()[-_LOGGED_STDERR:]
+        said = redactor.mask(re.sub(_OUR_PLACE, "", text.readable(output.stderr))).strip()[-_LOGGED_STDERR:]
         raise McpshError(f"the setting {env.name}: its command {fault}" + f": {said}" * bool(said))
     return value
 

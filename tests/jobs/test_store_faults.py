@@ -197,6 +197,17 @@ def test_a_full_store_gives_up_its_oldest_jobs(script, store):
         server.when(running, "cancelled")
 
 
+def test_a_list_says_when_it_is_cut_short(script, tmp_path):
+    flags = "--store", tmp_path / "store"
+    with Tasks(script, *flags) as server:
+        ids = [server.begin("true") for _ in range(49)]
+        assert mcpsh("jobs", script, *flags).stderr == ""
+        ids += [server.begin("true") for _ in range(2)]
+        listing = mcpsh("jobs", script, *flags)
+        assert len(listing.stdout.splitlines()) == 50 and "stops at 50 jobs" in listing.stderr
+        assert not any(server.outcome(id)["isError"] for id in ids)
+
+
 def test_purge_deletes_only_the_finished_jobs_of_its_script(script, store, write):
     other = write(SCRIPT.replace("@server jobs", "@server other"), "other.sh")
     paging = Tasks(script, *store.flags, "--audience", "model")

@@ -41,6 +41,11 @@ def test_a_variable_that_is_set_wins(write, tmp_path):
     assert done.stdout == "5\n" and not (tmp_path / "runs").exists()
 
 
+def test_a_missing_command_is_not_blamed_on_a_file_of_ours(write):
+    script = write("# @env TOKEN from='not-installed auth token'\ntool_a() { :; }")
+    assert "status 127: not-installed: command not found" in mcpsh("call", script, "a", status=1).stderr
+
+
 def test_a_command_that_goes_wrong_is_tried_again(write, tmp_path):
     wrapper = shortened("mcpsh.loading.fetching", COMMAND_SECONDS=1)
     with Stdio(write(SCRIPT), cwd=tmp_path, wrapper=wrapper) as server:

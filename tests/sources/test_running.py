@@ -189,8 +189,9 @@ def test_two_sources_with_one_name(source, write, tmp_path):
     assert mcpsh("call", config, "other_test").stdout == f"{tmp_path}/ci\n"
 
 
-def test_a_call_gives_the_command_that_finds_its_job(source):
-    said = mcpsh("call", source("my tasks/Makefile", "test: ## T\n\t@echo make"), "test").stderr
+@pytest.mark.parametrize("flags", [[], ["--store", "my store"]])
+def test_a_call_gives_the_command_that_finds_its_job(source, tmp_path, flags):
+    said = mcpsh("call", source("my tasks/Makefile", "test: ## T\n\t@echo make"), "test", *flags, cwd=tmp_path).stderr
     _, *command, flag = shlex.split(said.partition("To stop it: ")[2].splitlines()[0])
     assert flag == "--cancel" and "succeeded" in mcpsh(*command, flag).stderr
 
