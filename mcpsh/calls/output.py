@@ -239,8 +239,8 @@ class TerminalStream:
         open_rows: int = OPEN_ROWS,
     ) -> None:
         self._redactor, self._of_lines = redactor, of_lines
-        self._last = MaskedStream(redactor, pass_on)
-        self._screen = Screen(lambda lines: self._last.feed(of_lines(lines)), open_rows)
+        self._last = last = MaskedStream(redactor, pass_on)  # a lambda that named `self` would make a cycle
+        self._screen = Screen(lambda lines: last.feed(of_lines(lines)), open_rows)
         self._first = MaskedStream(redactor, self._screen.feed)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 

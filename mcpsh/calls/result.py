@@ -85,10 +85,10 @@ class RunResult:
         self._output = _PagedOutput(self, self.budget) if self.budget else _RawOutput(self)
         self._followers: list[LinesAsProgress | LiveOutput] = []
         if tool.spec.reports_lines:
-            self._followers.append(LinesAsProgress(redactor, ctx.progress, self._without_bash_errors))
+            self._followers.append(LinesAsProgress(redactor, ctx.progress, _without_bash_errors(tool)))
         if ctx.is_job:
             redactors = redactor, self.stderr_redactor if tool.limits.stderr == "tail" else None
-            self._live = LiveOutput(redactors, self._without_bash_errors, ctx.on_lines, ctx.on_output)
+            self._live = LiveOutput(redactors, _without_bash_errors(tool), ctx.on_lines, ctx.on_output)
             self._followers.append(self._live)
 
     def on_stdout(self, chunk: bytes) -> None:
@@ -122,6 +122,7 @@ class RunResult:
         if self._unread_rows and not self.has_too_many_rows:
             await in_thread(self.read_rows)
         self._output.finish(self)
+        del self._output  # it may refer to us, and that cycle would keep the text in memory
         if self.status != 0 or self.tool.limits.stderr == "merge":
             self.stdout = self.take_bash_errors(self.stdout).rstrip("\n")
         ctx = self.ctx
@@ -194,8 +195,9 @@ class RunResult:
             raise ParseError(f"the result is over {MAX_MESSAGE_BYTES // 2**20} MiB", fix)
         self._kept_bytes += size
 
-    def _without_bash_errors(self, lines: str) -> str:
-        return self.tool.script.bash_error.sub(lambda found: found[0] if found["nameless"] else "", lines)
+
+def _without_bash_errors(tool: Tool) -> Callable[[str], str]:
+    return lambda lines: tool.script.bash_error.sub(lambda found: found[0] if found["nameless"] else "", lines)
 
 
 class _RawOutput:

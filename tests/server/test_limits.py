@@ -1,8 +1,8 @@
-"""Queues, concurrency and the order of tags and flags."""
+"""Queues, concurrency, memory and the order of tags and flags."""
 
 import pytest
 
-from tests.support.servers import KIT, Stdio, eventually, pid_in
+from tests.support.servers import KIT, Stdio, eventually, pid_in, shortened
 
 OVERLAPS = 'touch "running-$MCP_CALL_ID"; sleep 0.1; ls running-* | wc -l; rm "running-$MCP_CALL_ID"'
 
@@ -62,3 +62,14 @@ def test_the_concurrency_of_a_sourced_header_is_shared_by_its_functions(write, t
     write(f"# @concurrency 1\n\ntool_a() {{ {OVERLAPS}; }}\ntool_b() {{ tool_a; }}", "lib.sh")
     with Stdio(write("source ./lib.sh"), "--cwd", tmp_path) as server:
         assert [int(server.finish(id).text) for id in [server.start_call(tool) for tool in "abab"]] == [1] * 4
+
+
+@pytest.mark.parametrize("tags", ["", "# @stderr merge\n# @progress lines\n"])
+def test_a_result_is_freed_without_waiting_for_the_garbage_collector(write, tags):
+    script = write(f"{tags}tool_big() {{ printf %01000000d 0; }}")
+    never_collects = shortened("gc", enable="lambda: None")
+    with Stdio(script, "--max-output", "1m", "--audience", "model", wrapper=never_collects) as server:
+        assert len(server.call("big").text) == 10**6
+        before = server.host().memory_info().rss
+        assert all(len(server.call("big").text) == 10**6 for _ in range(40))
+        assert server.host().memory_info().rss - before < 20e6
