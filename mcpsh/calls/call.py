@@ -172,6 +172,8 @@ async def for_caller(ctx: CallContext, tool: Tool, completing: str | None) -> tu
         }
         folder = state.make_folder(tool.script.declared, caller.name) if tool.script.keeps_state else None
         script = await extras.script_for(tool, caller.name, values, folder) if tool.sandbox else tool.script
+    except NotStarted:
+        raise
     except McpshError as error:
         raise Failed(failures.not_configured(tool.name, ())._replace(detail=str(error))) from None
     ctx.on_shell(script)

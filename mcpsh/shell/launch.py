@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mcpsh.base import text
-from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
+from mcpsh.base.errors import CannotSpawn, Diagnostic, Location, McpshError, ScriptError
 from mcpsh.shell import RUNTIME, RUNTIME_FILES, SOURCE_THE_SCRIPT, files
 
 # This is one line, so that bash has parsed all of it before the script can define an alias.
@@ -77,7 +77,7 @@ class Spawned:
             self.folder = os.path.abspath(tempfile.mkdtemp(prefix="mcpsh-"))
         except OSError as error:
             fix = "Free some space, or set TMPDIR."
-            raise McpshError(f"cannot make a temporary folder: {error}", fix) from None
+            raise CannotSpawn(f"cannot make a temporary folder: {error}", fix) from None
         try:
             check_syntax(launch.bash, launch.script, text.as_unix(launch.content))
             self._spawn()
@@ -85,7 +85,7 @@ class Spawned:
             self.resources.close()
             files.remove_folder(self.folder)
             if isinstance(error, OSError):
-                raise McpshError(f"cannot start {launch.bash}: {error}") from None
+                raise CannotSpawn(f"cannot start {launch.bash}: {error}") from None
             raise
 
     def _spawn(self) -> None:

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support import needs
+from tests.support.sandboxes import IS_SANDBOXED
 from tests.support.servers import KIT, eventually, is_alive, meet, pid_in
 
 
@@ -20,9 +21,10 @@ def server(kit_on_each_bash):
     yield server
     assert server.call("echo", text="still here").text == "still here"
     eventually(lambda: not server.programs())
-    # Two slots of four descriptors and four files each may stay.
-    eventually(lambda: len(list(server.temporary.glob("*/*"))) <= 8)
-    eventually(lambda: psutil.Process(server.process.pid).num_fds() <= 17 + 8)  # 17 are open from the start
+    # The host has 10 descriptors, and a shell 7. Each shell may keep two slots of four descriptors and four files.
+    shells = 1 + IS_SANDBOXED  # there, the read-only `echo` has its own
+    eventually(lambda: len(list(server.temporary.glob("*/*"))) <= 8 * shells)
+    eventually(lambda: psutil.Process(server.process.pid).num_fds() <= 10 + (7 + 8) * shells)
 
 
 @pytest.mark.parametrize(
