@@ -73,8 +73,8 @@ class NotStarted(Exception):
     reason = "the server is short of resources"  # shown to the model
 
 
-class CannotSpawn(McpshError, NotStarted):
-    """The system refused a new shell. That stops a load, but a call that needed the shell may be tried again."""
+class NoRoomForShell(McpshError, NotStarted):
+    """The machine had no room for a new shell. That stops a load, but a call that needed it may be tried again."""
 
 
 class ShuttingDown(NotStarted):

@@ -4,6 +4,7 @@ Everything here blocks, and nothing imports asyncio. So `serve` can start bash f
 the script loads.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from mcpsh.base import text
-from mcpsh.base.errors import CannotSpawn, Diagnostic, Location, McpshError, ScriptError
+from mcpsh.base.errors import Diagnostic, Location, McpshError, NoRoomForShell, ScriptError
 from mcpsh.shell import RUNTIME, RUNTIME_FILES, SOURCE_THE_SCRIPT, files
 
 # This is one line, so that bash has parsed all of it before the script can define an alias.
@@ -77,7 +78,7 @@ class Spawned:
             self.folder = os.path.abspath(tempfile.mkdtemp(prefix="mcpsh-"))
         except OSError as error:
             fix = "Free some space, or set TMPDIR."
-            raise CannotSpawn(f"cannot make a temporary folder: {error}", fix) from None
+            raise _error_type(error)(f"cannot make a temporary folder: {error}", fix) from None
         try:
             check_syntax(launch.bash, launch.script, text.as_unix(launch.content))
             self._spawn()
@@ -85,7 +86,7 @@ class Spawned:
             self.resources.close()
             files.remove_folder(self.folder)
             if isinstance(error, OSError):
-                raise CannotSpawn(f"cannot start {launch.bash}: {error}") from None
+                raise _error_type(error)(f"cannot start {launch.bash}: {error}") from None
             raise
 
     def _spawn(self) -> None:
@@ -183,6 +184,11 @@ class Watchdog:
             self._line.settimeout(_WATCHDOG_EXIT_SECONDS)
             self._line.sendall(b"\n")
             self._line.recv(1)
+
+
+def _error_type(error: OSError) -> type[McpshError]:
+    shortages = errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM
+    return NoRoomForShell if error.errno in shortages else McpshError
 
 
 def find_bash(name: str, path: str | None) -> str:
