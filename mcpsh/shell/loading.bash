@@ -105,9 +105,9 @@ __mcpsh_finish_loading() {
   exec 55>&-
   builtin trap -p EXIT >|"$__mcpsh_folder/exit-trap"
   __mcpsh_find_last_background
+  __mcpsh_keep_stop_handler
   # A handler, not '': children would inherit an ignored signal.
   builtin trap 'builtin :' TERM INT HUP QUIT USR1 USR2
-  __mcpsh_keep_stop_handler
   # This subshell's end makes the fork server an orphan. Without -m, it would ignore INT and QUIT for good.
   (
     __mcpsh_take_orders_from "$__mcpsh_folder/orders"

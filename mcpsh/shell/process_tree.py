@@ -130,7 +130,7 @@ def exists(pid: int) -> bool:
 
 
 def signal_groups(groups: Iterable[int], *signals: signal.Signals) -> None:
-    for group in groups:
+    for group in sorted(groups):  # the older first, or a shell could go on with the output of a killed $(…)
         for number in signals:
             with suppress(ProcessLookupError, PermissionError):  # macOS gives EPERM for a group of zombies
                 os.killpg(group, number)

@@ -60,11 +60,13 @@ __mcpsh_next_order() {
   builtin read -r ${TMOUT:+"-t99999999"} -u 56 && __mcpsh_order=$REPLY
 }
 
-# mcp_fail ends a worker with VTALRM, whose built-in handler runs the EXIT trap. If the script has an
-# EXIT trap of its own, bash 3.2 drops that handler in subshells. Trapping the signal makes the resident
-# shell remember the handler, and makes a worker restore it.
+# The host ends a worker with TERM, and mcp_fail with VTALRM. Their built-in handler runs the EXIT trap. A trap of
+# ours would wait for the current command, which would then run with the empty output of a killed $(…).
+#
+# If the script has an EXIT trap of its own, bash 3.2 drops that handler in subshells. Trapping the signal makes the
+# resident shell remember the handler, and makes a worker restore it.
 __mcpsh_keep_stop_handler() {
-  ((BASH_VERSINFO[0] >= 4)) || { builtin trap : VTALRM; builtin trap - VTALRM; }
+  ((BASH_VERSINFO[0] >= 4)) || { builtin trap : TERM VTALRM; builtin trap - TERM VTALRM; }
 }
 
 # $! cannot be unset. This makes it a process that has ended, and that led no group.
@@ -138,7 +140,6 @@ __mcpsh_run_slot() {
       exec 55<"$1.request" >|"$1.out" 2>|"$1.err" && [[ -p $1.out && -p $1.err ]] || builtin exit 0
       __mcpsh_before_4_4 __mcpsh_fix_old_worker
       __mcpsh_worker=${BASHPID:-$__mcpsh_pid} __mcpsh_no_background=$!
-      builtin trap 'builtin exit 143' TERM # before 4.0 a subshell skips its EXIT trap when a signal kills it
       builtin printf 'worker %s %s\n' "$__mcpsh_slot" "$__mcpsh_worker" >&57
       # The order says how many lines of the request come before its arrays. The first is code from the host that
       # assigns the others, and holds no value.

@@ -177,3 +177,17 @@ def test_an_idle_server_never_wakes(serve):
             return before and switches() == before
 
         eventually(sleeps_through_a_second)
+
+
+@pytest.mark.parametrize("top_level", ["", "trap : EXIT"])
+@pytest.mark.parametrize("trap", ["", "trap 'echo cleaned >>ended' EXIT"])
+def test_a_cancelled_call_never_runs_a_command_with_half_of_its_words(serve, write, tmp_path, top_level, trap):
+    script = write(f'{top_level}\ntool_a() {{ {trap}\n mkdir -p "ran/$(echo >>begun; sleep 1000)"; }}')
+    begun, ended = write("", "begun"), write("", "ended")
+    with serve(script, "--cwd", tmp_path) as server:
+        for count in range(1, 9):
+            id = server.start_call("a")
+            eventually(lambda: begun.stat().st_size == count and "sleep" in server.programs())  # noqa: B023
+            server.cancel(id)
+            eventually(lambda: sum(line.get("outcome") == "cancelled" for line in server.log()) == count)  # noqa: B023
+    assert not (tmp_path / "ran").exists() and ended.read_text() == "cleaned\n" * 8 * bool(trap)

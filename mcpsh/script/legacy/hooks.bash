@@ -29,7 +29,7 @@ mcp_hook_watch() {
   declare -F "$1_cancel" >/dev/null || return 0
   mcp_hook_tool=$1 mcp_hook_arguments=$2
   trap 'trap : TERM; "${mcp_hook_tool}_cancel" "$mcp_hook_arguments" >/dev/null; wait; exit 143' TERM
-  (trap 'exit 143' TERM; "$1" "$2") &
+  (trap : TERM; trap - TERM; "$1" "$2") & # or bash 3.2 could skip the tool's EXIT trap
   wait "$!"
   exit
 }
