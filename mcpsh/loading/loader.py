@@ -133,10 +133,6 @@ class Loader:
                 if isinstance(shell.launch.content, Translation):
                     spec = _with_origins(spec, shell.launch.content)
                 loaded = LoadedScript(spec, shell, manifest, sources, started, sandboxes, self, loop)
-                if loaded.keeps_state:
-                    from mcpsh.script import state
-
-                    loaded.spec = spec._replace(errors=(*spec.errors, *state.reads_at_top_level(sources.values())))
                 if manifest.exit_trap and any(tool.background for tool in spec.tools.values()):
                     from mcpsh.loading.exit_trap import share_exit_trap
 

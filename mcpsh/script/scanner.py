@@ -4,7 +4,7 @@ It does not judge the tags, and does not parse bash. The author's commands use t
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -109,18 +109,15 @@ class SourceFile:
 
     def plain_globals(self) -> set[str]:
         """Return the variables that unindented lines outside functions assign."""
-        return {found[1] or found[2] for _, line in self.top_level_lines() if (found := re.match(_GLOBAL, line))}
-
-    def top_level_lines(self) -> Iterator[tuple[int, str]]:
-        """Yield the unindented lines of code outside functions, with their numbers."""
-        is_in_function = False
-        for number, line in self.code:
+        names, is_in_function = set(), False
+        for _, line in self.code:
             if is_in_function:
                 is_in_function = not line.startswith(("}", ")"))
             elif not line[0].isspace() and defined_on(line):
                 is_in_function = not re.search(r"[;\s][})]\s*(?:#.*)?$", line)
-            elif not line[0].isspace():
-                yield number, line
+            elif found := re.match(_GLOBAL, line):
+                names.add(found[1] or found[2])
+        return names
 
     def sourced_names(self) -> set[str]:
         """Return the last part of each path that a `source` command spells out, whether or not it has run."""

@@ -5,16 +5,12 @@ The folders lie inside the default store of jobs. No policy may grant any of tha
 
 import os
 import re
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from mcpsh.base.errors import Diagnostic, Location, McpshError
+from mcpsh.base.errors import McpshError
 from mcpsh.config.kinds import OWNER
 from mcpsh.script.guards import Declaration
-from mcpsh.script.scanner import SourceFile
-
-_READ_WITH_NO_DEFAULT = r"[^'#]*(?<!\\)\$(?:MCP_STATE_DIR\b|\{MCP_STATE_DIR\})"
 
 
 class StateFolder(NamedTuple):
@@ -45,12 +41,3 @@ def _folder_name(label: str, identity: str) -> str:
 
     digest = hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()[:32]
     return f"{re.sub('[^A-Za-z0-9]', '_', label[:40])}-{digest}"
-
-
-def reads_at_top_level(sources: Iterable[SourceFile]) -> Iterator[Diagnostic]:
-    """Yield an error for each top-level line that reads the variable, where "$MCP_STATE_DIR/a" would be /a."""
-    for source in sources:
-        for number, line in source.top_level_lines():
-            if re.match(_READ_WITH_NO_DEFAULT, line):
-                cause = "$MCP_STATE_DIR is empty here, as each caller has their own"
-                yield Diagnostic(Location(source.path, number), cause, "Use it only inside functions.")

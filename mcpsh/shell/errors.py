@@ -71,6 +71,11 @@ LOAD_ERRORS = {
         "the script fixes FUNCNEST so low that mcpsh cannot call a function",
         "Make it 32 or more.",
     ),
+    "MCP_STATE_DIR": LoadError(
+        r"(?s).*MCP_STATE_DIR",
+        "$MCP_STATE_DIR is used while the script loads, but only a call has one, as each caller has their own",
+        "Use it only in the functions that are served.",
+    ),
     **{
         name: _read_only(name)
         for name in ("REPLY", "MCP_CALL_ID", "MCP_CALL_TMPDIR", "MCP_CALLER", "MCP_CALLER_SCOPES")

@@ -42,6 +42,22 @@ __mcpsh_refuse() {
   builtin exit 1
 }
 
+# Only a call has a state folder. Anywhere else, `rm -r "$MCP_STATE_DIR/tmp"` must not mean /tmp.
+__mcpsh_block_state_dir() { builtin : "${MCP_STATE_DIR=/dev/null/MCP_STATE_DIR-is-only-for-calls}"; }
+
+# Fail the load if its next command would use that variable while it is unset. A test of it, or a default, is fine.
+__mcpsh_check_state_dir() {
+  [[ -z ${MCP_STATE_DIR+set} ]] || builtin return 0
+  case $BASH_COMMAND in
+    '[[ '* | '[ '* | 'test '* | 'case '* | *"<<'"* | *"<<-'"*) builtin return 0 ;;
+  esac
+  # shellcheck disable=SC2016
+  __mcpsh_text="^([^'\\]|\\\\.|'[^']*')*"'\$(MCP_STATE_DIR([^[:alnum:]_]|$)|\{MCP_STATE_DIR})' # outside single quotes
+  [[ $BASH_COMMAND =~ $__mcpsh_text ]] || builtin return 0
+  __mcpsh_block_state_dir
+  builtin printf 'refused 0 MCP_STATE_DIR\n' >&57
+}
+
 __mcpsh_is_read_only() { ! builtin local "$1"; } 2>/dev/null
 
 # Undo, note or refuse whatever the script has set that we cannot work under.
@@ -122,6 +138,7 @@ __mcpsh_finish_loading() {
   )
   # shellcheck disable=SC2181
   (($? == 0)) || __mcpsh_refuse limits # not on the line above: errexit would be ignored in every call
+  __mcpsh_block_state_dir # for the EXIT trap
   builtin printf 'ready 0 0\n' >&57
   __mcpsh_wait_for_shutdown
   __mcpsh_served=yes

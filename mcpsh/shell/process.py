@@ -67,7 +67,7 @@ class BashProcess:
         self._trace_reader.discard()
         files.unlink(f"{self._spawned.folder}/orders")
         try:
-            if not self._is_ready:
+            if self._load_error in LOAD_ERRORS or not self._is_ready:
                 raise ScriptError(await in_thread(self._explain_failed_load, self.last_words()))
             found = await in_thread(self._read_manifest)
         except OSError as error:

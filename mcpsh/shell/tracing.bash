@@ -15,7 +15,7 @@ __mcpsh_rounds=0 __mcpsh_most_rounds=200
 __mcpsh_rewire='{ builtin trap -- "$__mcpsh_trap" "$__mcpsh_signal"; builtin : "$__mcpsh_last_word"; }'
 __mcpsh_on_command='{ __mcpsh_observe "${BASH_SOURCE[0]-}" "$LINENO" "$_" || '$__mcpsh_rewire'; } 2>/dev/null'
 __mcpsh_on_return='{ __mcpsh_returned "${#BASH_SOURCE[@]}" "$_" || '$__mcpsh_rewire'; } 2>/dev/null'
-__mcpsh_on_skim='case $BASH_COMMAND:$_ in *#\ @*|*#@*|*source\ *|.\ *|*\ .\ *|trap*|set\ *|exit*|*'$4'*)'
+__mcpsh_on_skim='case $BASH_COMMAND:$_ in *#\ @*|*#@*|*source\ *|.\ *|*\ .\ *|trap*|set\ *|exit*|*MCP_STATE_DIR*|*'$4'*)'
 __mcpsh_on_skim+='builtin eval "$__mcpsh_on_command";builtin : "$__mcpsh_last_word";esac'
 
 # Ask the running trap to set another, by failing: SIGNAL TRAP.
@@ -34,6 +34,7 @@ __mcpsh_observe() {
     "$__mcpsh_takeover" | "$__mcpsh_takeover "* | *=*" $__mcpsh_takeover"*) __mcpsh_replace_takeover ;;
     'source '* | '. '* | *' source '* | *' . '*) __mcpsh_find_frame "$2" ;;
   esac
+  [[ $BASH_COMMAND != *MCP_STATE_DIR* ]] || __mcpsh_check_state_dir
   # An extra copy of a script never runs an EXIT trap, even if its load fails, as the first copy is still serving.
   [[ -z ${__mcpsh_is_extra-} ]] || ((BASH_SUBSHELL)) || builtin trap - EXIT
   ((BASH_SUBSHELL)) || __mcpsh_note "$1" "$2" "${FUNCNAME[1]-}" "$3" "$BASH_COMMAND"
@@ -93,8 +94,8 @@ __mcpsh_look_again() {
   __mcpsh_want_trap DEBUG "$__mcpsh_on_command"
 }
 
-# Succeed if no function, and nothing in the file that can still run, could source a file, take over or take
-# our traps. Whatever follows the file's first loop can run again.
+# Succeed if no function, and nothing in the file that can still run, could source a file, take over, take our traps
+# or read $MCP_STATE_DIR. Whatever follows the file's first loop can run again.
 __mcpsh_rest_needs_no_trace() {
   [[ $__mcpsh_frame_file != "$__mcpsh_script" ]] || __mcpsh_frame_file=$__mcpsh_script_text
   [[ $__mcpsh_frame_file == /* && -f $__mcpsh_frame_file ]] || builtin return 1
@@ -103,7 +104,7 @@ __mcpsh_rest_needs_no_trace() {
     is_ours { is_ours = !/^[})]/; next }
     /^[ \t]*#/ { next }
     NR != FNR && !is_ahead { is_ahead = FNR >= from || /(for|while|until)([ \t(]|$)/; if (!is_ahead) next }
-    index($0, takeover) || /(^|[^A-Za-z0-9_])(source|eval|RETURN|DEBUG|FUNCNEST)([^A-Za-z0-9_]|$)/ { exit 1 }
+    index($0, takeover) || /(^|[^A-Za-z0-9_])(source|eval|RETURN|DEBUG|FUNCNEST|MCP_STATE_DIR)([^A-Za-z0-9_]|$)/ { exit 1 }
     /(^|[;&|(){!]|if|then|else|do|while|until|builtin|command|=[^ ]*)[ \t]*\.[ \t]/ { exit 1 }
   ' - "$__mcpsh_frame_file"
 }

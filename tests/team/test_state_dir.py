@@ -44,10 +44,47 @@ def test_it_is_made_only_for_a_script_that_needs_it(call, write, tmp_path):
     assert not (tmp_path / "state").exists()
 
 
-def test_it_is_never_empty_in_silence(call, write):
-    assert "tools.sh:1: $MCP_STATE_DIR is empty here" in call(
-        write(f'a="$MCP_STATE_DIR/a"\n{SCRIPT}'), "count", status=2
-    )
+@pytest.mark.parametrize(
+    "top_level",
+    [
+        'rm -r "$MCP_STATE_DIR$PWD/kept"',
+        'if true; then\n  a=${MCP_STATE_DIR}\nfi\nrm -r "$a$PWD/kept"',
+        "printf '%s' a >\"$MCP_STATE_DIR$PWD/kept\"",
+        'clean() { rm -r "$MCP_STATE_DIR$PWD/kept"; }\nclean',
+        'where() { echo "$MCP_STATE_DIR$PWD"; }\nrm -r "$(where)/kept"',
+        'for i in {1..999}; do a=$i; done\nrm -r "$MCP_STATE_DIR$PWD/kept"',
+        'set -eu\nmkdir "$MCP_STATE_DIR$PWD/made"',
+    ],
+    ids=["plain", "indented", "after quotes", "in a function", "in a subshell", "after a long loop", "strict"],
+)
+def test_using_it_during_the_load_is_refused_and_does_no_harm(bash, write, tmp_path, top_level):
+    kept = write("as it was", "kept")
+    done = mcpsh("list", write(f"{top_level}\n{SCRIPT}"), "--bash", bash, "--cwd", tmp_path, status=2)
+    assert "$MCP_STATE_DIR is used while the script loads" in done.stderr
+    assert kept.read_text() == "as it was" and not (tmp_path / "made").exists()
+
+
+def test_the_refusal_names_the_line(call, write):
+    assert "tools.sh:2: $MCP_STATE_DIR is used" in call(write(f'\na="$MCP_STATE_DIR/a"\n{SCRIPT}'), "count", status=2)
+
+
+@pytest.mark.parametrize(
+    "top_level",
+    [
+        'clean() { rm -r "$MCP_STATE_DIR$PWD/kept"; }\ntrap clean EXIT',
+        "[[ -z $MCP_STATE_DIR ]]; a=${MCP_STATE_DIR:-none} b=$MCP_STATE_DIRS c='$MCP_STATE_DIR' d=\\$MCP_STATE_DIR",
+        "cat >helper <<'END'\necho $MCP_STATE_DIR\nEND",
+        "eval 'tool_b() { echo $MCP_STATE_DIR; }'",
+    ],
+    ids=["exit trap", "not expanded", "here-document", "eval"],
+)
+def test_naming_it_during_the_load_is_harmless(bash, write, tmp_path, top_level):
+    kept = write("as it was", "kept")
+    assert "count" in mcpsh("list", write(f"{top_level}\n{SCRIPT}"), "--bash", bash, "--cwd", tmp_path).stdout
+    assert kept.exists()
+
+
+def test_a_folder_that_cannot_be_made_fails_the_call(call, write):
     assert "Set XDG_STATE_HOME" in call(write(SCRIPT), "count", status=1, XDG_STATE_HOME="/dev/null")
 
 
