@@ -1,5 +1,6 @@
 """Turns a bearer token into a named caller, using a callers file, an OAuth issuer or both."""
 
+from collections.abc import Set
 from typing import Protocol
 
 from mcpsh.calls.caller import Grant
@@ -24,6 +25,9 @@ class Authority(Protocol):
 
     def is_removed(self, name: str, seen_at: float = 0) -> bool:
         """Return whether a caller, whom some server admitted at this time, has been taken out of the callers file."""
+
+    def has_lost(self, name: str, scopes: Set[str], seen_at: float = 0) -> bool:
+        """Return whether the callers file has taken one of these scopes from a caller who had them at this time."""
 
     def may_grant(self, scope: str) -> bool:
         """Return whether any caller could have this scope."""

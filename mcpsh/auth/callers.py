@@ -8,6 +8,7 @@ import os
 import re
 import time
 import tomllib
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -43,6 +44,7 @@ class Callers:
         self._version = self._file_version()
         self._admitted_by: dict[str, set[str]] = {}  # for each caller, the names of the tables that have let them in
         self._latest_claims: dict[str, str] = {}
+        self._only_from_rules: dict[str, set[str]] = {}  # for each caller, the scopes that their tokens did not carry
         self._last_good = self._parse(self._read())
         self._use(self._last_good, self._last_good)
         self._retry_at = math.inf
@@ -63,6 +65,7 @@ class Callers:
         self._admitted_by.setdefault(grant.name, set()).update(rule.name for rule in rules)
         self._latest_claims[grant.name] = grant.claims
         added = _scopes_of(rules)
+        self._only_from_rules.setdefault(grant.name, set()).update(added - grant.scopes)
         display_name = "" if grant.display_name in self._token_names else grant.display_name
         return grant._replace(scopes=grant.scopes | added, from_rules=added, display_name=display_name)
 
@@ -76,9 +79,16 @@ class Callers:
     def is_removed(self, name: str, seen_at: float = 0) -> bool:
         if name not in self._admitted_by:
             # It may be the subject of a token that we have not seen, or be in a newer copy of the file than ours.
-            return bool(not self._issuer and self._version and seen_at < self._version[-1] / 1e9)
+            return not self._issuer and self._was_edited_since(seen_at)
         is_gone = self._present.isdisjoint(self._admitted_by[name])
         return is_gone and not self._rules_for(self._latest_claims.get(name, "{}"))  # a rule may have been renamed
+
+    def has_lost(self, name: str, scopes: Set[str], seen_at: float = 0) -> bool:
+        # In a broken file a scope may only be mistyped, so the last good one counts.
+        tables = [self._by_name[each] for each in self._admitted_by.get(name, ()) if each in self._by_name]
+        left = _scopes_of([*tables, *self._rules_for(self._latest_claims.get(name, "{}"))])
+        had = scopes if name in self._token_names else scopes & self._only_from_rules.get(name, set())
+        return not had <= left and self._was_edited_since(seen_at)
 
     def may_grant(self, scope: str) -> bool:
         return any(isinstance(table, Rule) or scope in table.scopes for table in self._last_good)
@@ -110,8 +120,12 @@ class Callers:
         self._by_digest = {table.digest: table for table in tables if isinstance(table, Grant)}
         self._rules_for = lru_cache(1000)(partial(_matching, [table for table in tables if isinstance(table, Rule)]))
         self._present = {table.name for table in present}
+        self._by_name = {table.name: table for table in self._last_good}
         self._token_names = {table.name for table in self._last_good if isinstance(table, Grant)}
         self._admitted_by |= {name: {name} for name in self._token_names}
+
+    def _was_edited_since(self, seconds: float) -> bool:
+        return bool(self._version and seconds < self._version[-1] / 1e9)
 
     def _is_due(self) -> bool:
         return self._file_version() != self._version or time.monotonic() >= self._retry_at
@@ -142,8 +156,8 @@ def _matching(rules: list[Rule], claims: str) -> list[Rule]:
     return [rule for rule in rules if rule.matches(parsed)]
 
 
-def _scopes_of(rules: list[Rule]) -> frozenset[str]:
-    return frozenset(scope for rule in rules for scope in rule.scopes)
+def _scopes_of(tables: Iterable[Table]) -> frozenset[str]:
+    return frozenset(scope for table in tables for scope in table.scopes)
 
 
 def _still_granted(tables: list[Table], broken: str) -> list[Table]:

@@ -7,6 +7,7 @@ import math
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,6 +83,9 @@ class AccessTokens:
 
     def is_removed(self, name: str, seen_at: float = 0) -> bool:
         return bool(self._callers and self._callers.is_removed(name, seen_at))
+
+    def has_lost(self, name: str, scopes: Set[str], seen_at: float = 0) -> bool:
+        return bool(self._callers and self._callers.has_lost(name, scopes, seen_at))
 
     def may_grant(self, scope: str) -> bool:
         return not self._callers or self._callers.may_grant(scope)

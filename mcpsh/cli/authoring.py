@@ -95,7 +95,7 @@ def check_command(config: Config, as_json: bool, strict: bool) -> None:
         text.read_bytes(script.path, "the script")
     redactor = Redactor()
     findings = _findings(config, redactor)
-    subject = config.file or " ".join(str(script.path) for script in config.scripts)
+    subject = " ".join(map(str, config.typed_paths))
     errors = sum(finding.severity == "error" for finding in findings)
     if as_json:
         rows = [

@@ -97,7 +97,7 @@ def call_command(
     for an array. Exits with 0, with 1 if the call failed, or with 2 if the command line or the script is wrong.
     With SCRIPT and TOOL, --help shows that tool's parameters.
     """
-    source, ctx = config.file or config.scripts[0].path, click.get_current_context()
+    source, ctx = config.typed_paths[0], click.get_current_context()
     if ctx.meta.get(_WANTS_HELP):
         tool = _find(inspect_scripts(config)[1], source.name, name, is_prompt)
         click.echo(listing.tool_help(tool, f"{ctx.command_path} {shlex.quote(str(source))}", ctx.make_formatter()))

@@ -179,7 +179,7 @@ class LiveOutput:
 
     def begin(self, job_id: str) -> None:
         self.job_id = job_id
-        words = [str(self._config.file or self._config.scripts[0].path), job_id]
+        words = [str(self._config.typed_paths[0]), job_id]
         if isinstance(store := self._config.settings.store, Path):  # a URL may hold a password
             words += ["--store", os.path.abspath(store)]
         command = text.one_line(shlex.join(["mcpsh", "jobs", *words]))

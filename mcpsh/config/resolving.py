@@ -57,14 +57,17 @@ class Config(NamedTuple):
     in_env_file: frozenset[str] = frozenset()  # the names of the variables in --env-file
     trace: bool = False  # whether bash shows each command of a call, for `mcpsh call --trace`
     shows_all_output: bool = False  # whether text has no default limit, for `mcpsh call`
-    is_checking: bool = (
-        False  # whether to do without the paths and variables that this machine lacks, for `mcpsh check`
-    )
+    is_checking: bool = False  # whether to do without the paths and variables that are missing, for `mcpsh check`
+
+    @property
+    def typed_paths(self) -> list[Path]:
+        """Return the .toml file, or else the scripts, as they were named."""
+        return [self.file] if self.file else [script.path for script in self.scripts]
 
     @property
     def paths(self) -> list[Path]:
         """Return the paths to put on a command line that starts this server from any folder."""
-        return [real_path(path) for path in ([self.file] if self.file else [script.path for script in self.scripts])]
+        return list(map(real_path, self.typed_paths))
 
     @property
     def default_store(self) -> Path:

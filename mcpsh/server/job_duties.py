@@ -1,4 +1,4 @@
-"""What a server does for its jobs unasked: it starts those approved elsewhere, and cancels those of removed callers."""
+"""What a server does for its jobs unasked: it starts those approved elsewhere, and cancels those no longer allowed."""
 
 import asyncio
 import logging
@@ -27,27 +27,34 @@ async def look_after_jobs(server: Services, jobs: JobService, authority: "Author
             known_scopes.add(scope)
             _warn_of_approvers(server, authority, scope)
         with suppress(Failed):
-            removed = await _of_removed_callers(jobs, authority) if authority and server.settings.callers else []
+            revoked = await _revoked_jobs(jobs, authority) if authority and server.settings.callers else []
             # It takes two looks, as an editor may empty the file before it writes it.
-            for job in (job for job in removed if job.id in doubted):
+            for job in (job for job in revoked if job.id in doubted):
                 await jobs.cancel(job)
-                detail = "its caller was removed"
+                detail = "its caller was removed, or lost a scope that it needs"
                 server.log.write(logging.INFO, "job", tool=job.tool, outcome="cancelled", id=job.id, detail=detail)
                 server.report(RequestRecord(job.caller, Origin(), "cancelled", detail=detail, job=job.id))
-            doubted = {job.id for job in removed}
-            if server.registry.approval_scopes and not removed:
+            doubted = {job.id for job in revoked}
+            if server.registry.approval_scopes and not revoked:
                 await approvals.start_approved()
         await asyncio.sleep(_PAUSE_SECONDS)
 
 
-async def _of_removed_callers(jobs: JobService, authority: "Authority") -> list[Job]:
-    """Return the waiting jobs whose callers were in our callers file, and are no longer."""
+async def _revoked_jobs(jobs: JobService, authority: "Authority") -> list[Job]:
+    """Return the waiting jobs whose callers have left our callers file, or have lost a scope of the job's tool."""
     await authority.refresh()
+    needs = {tool.name: set(tool.scopes) for tool in jobs.server.registry.background}
+
+    def is_revoked(caller: str, scopes: set[str], seen_at: float = 0) -> bool:
+        return caller != OWNER and (
+            authority.is_removed(caller, seen_at) or authority.has_lost(caller, scopes, seen_at)
+        )
+
     names = await jobs.in_store(jobs.store.callers_in, jobs.script_names(), WAITING)
-    if not any(map(authority.is_removed, names - {OWNER})):
+    if not any(is_revoked(name, set().union(*needs.values())) for name in names):  # then no job need be read
         return []
-    ours = (job for job in await jobs.in_states(*WAITING) if job.admitted_by == jobs.admits_by and job.caller != OWNER)
-    return [job for job in ours if authority.is_removed(job.caller, job.created)]
+    ours = (job for job in await jobs.in_states(*WAITING) if job.admitted_by == jobs.admits_by)
+    return [job for job in ours if is_revoked(job.caller, needs.get(job.tool, set()), job.created)]
 
 
 def _warn_of_approvers(server: Services, authority: "Authority | None", scope: str) -> None:

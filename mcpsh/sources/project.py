@@ -201,6 +201,5 @@ def subject_of(tag: Tag) -> tuple[str, str]:
     """Return what a tag is about. Of two tags with one subject, a task keeps the first."""
     if tag.name in ("param", "env"):
         return "variable", re.split(r"[\s?]", tag.text)[0]
-    return tag.name, tag.text if tag.name == "approve" or tag.name not in tags.TAGS or tags.TAGS[
-        tag.name
-    ].repeats else ""
+    may_repeat = tag.name == "approve" or tag.name not in tags.TAGS or tags.TAGS[tag.name].repeats
+    return tag.name, tag.text if may_repeat else ""

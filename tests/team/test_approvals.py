@@ -251,6 +251,18 @@ def test_a_removed_callers_waiting_jobs_are_cancelled(site):
     ]
 
 
+def test_a_request_is_cancelled_when_its_caller_loses_the_tools_scope(site):
+    with site.serve("--job-wait", "1ms") as server:
+        _, unscoped = (server.caller("eve").call("slow")["_meta"]["mcpsh/job"]["id"] for _ in range(2))
+        pending, others = request(server, "1", "eve"), request(server, "2")
+        mcpsh("token", "eve", "--replace", "--scope", "other", "--callers", site.callers)
+        server.logged(message="job", outcome="cancelled", id=pending)
+        assert "was cancelled" in decide(server.caller("bob"), pending).texts[0] and not site.runs()
+        states = {line.split("\t")[0]: line.split("\t")[3] for line in site.command().stdout.splitlines()}
+        server.release("slow")
+    assert [states[id].split()[0] for id in (unscoped, others)] == ["waiting", "waiting"]
+
+
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 def test_two_approvers_on_two_replicas_run_the_call_once(site, kind):
     with ExitStack() as stack:

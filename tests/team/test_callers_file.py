@@ -17,6 +17,7 @@ from mcpsh.auth.callers import Callers
 from mcpsh.base import text
 from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
+from mcpsh.calls.caller import Grant
 from tests.support.commands import mcpsh
 from tests.support.servers import STATELESS, eventually, is_alive, pid_in
 from tests.support.team import TEAM, Team, token_of, write_callers
@@ -91,6 +92,28 @@ def test_who_counts_as_removed(callers, edit, is_removed):
     assert authority.is_removed("ada") == is_removed
     assert authority.is_removed("gone before the start") == callers.exists()
     assert not authority.is_removed("in another replica's newer copy", time.time() + 1)
+
+
+@pytest.mark.parametrize(
+    ("scopes", "has_lost"),
+    [('["a", "b"]', False), ('["a", "c"]', False), ('["b"]', True), ('["b"', False)],
+    ids=["kept", "another scope", "taken away", "broken"],
+)
+def test_which_scopes_count_as_lost(callers, scopes, has_lost):
+    tables = f'[ada]\ntoken_sha256 = "{"0" * 64}"\nscopes = %s\n[ops]\nclaims = {{ groups = "ops" }}\nscopes = %s\n'
+    callers.write_text(tables % (('["a", "b"]',) * 2))
+    authority = Callers(callers, Log(Redactor()), "https://a.example")
+
+    async def admit_and_edit():
+        for name, in_token in (("by a rule", ()), ("by its token", ("a",))):
+            await authority.admit(Grant(name, frozenset(in_token), claims='{"groups": "ops"}'))
+        callers.write_text(tables % (scopes, scopes) + "# edited")
+        await authority.refresh()
+
+    anyio.run(admit_and_edit)
+    lost = [name for name in ("ada", "by a rule", "by its token", "unseen") if authority.has_lost(name, {"a"})]
+    assert lost == ["ada", "by a rule"] * has_lost
+    assert not authority.has_lost("ada", {"a"}, time.time() + 1)  # another replica may have a newer copy
 
 
 @pytest.mark.parametrize(
