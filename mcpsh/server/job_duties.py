@@ -46,14 +46,12 @@ async def _revoked_jobs(jobs: JobService, authority: "Authority") -> list[Job]:
     needs = {tool.name: set(tool.scopes) for tool in jobs.server.registry.background}
 
     def is_revoked(caller: str, scopes: set[str], seen_at: float = 0) -> bool:
-        return caller != OWNER and (
-            authority.is_removed(caller, seen_at) or authority.has_lost(caller, scopes, seen_at)
-        )
+        return authority.is_removed(caller, seen_at) or authority.has_lost(caller, scopes, seen_at)
 
     names = await jobs.in_store(jobs.store.callers_in, jobs.script_names(), WAITING)
-    if not any(is_revoked(name, set().union(*needs.values())) for name in names):  # then no job need be read
+    if not any(is_revoked(name, set().union(*needs.values())) for name in names - {OWNER}):
         return []
-    ours = (job for job in await jobs.in_states(*WAITING) if job.admitted_by == jobs.admits_by)
+    ours = (job for job in await jobs.in_states(*WAITING) if job.admitted_by == jobs.admits_by and job.caller != OWNER)
     return [job for job in ours if is_revoked(job.caller, needs.get(job.tool, set()), job.created)]
 
 
