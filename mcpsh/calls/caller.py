@@ -1,7 +1,7 @@
 """Who is calling and what they may use, and the records that say what became of their requests."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -9,8 +9,9 @@ from mcpsh.base import text
 from mcpsh.base.jsontext import Json
 from mcpsh.base.log import Log
 from mcpsh.config.kinds import OWNER
+from mcpsh.config.settings import Settings
 from mcpsh.loading.script import LoadedScript
-from mcpsh.script.registry import APPROVE_TOOL
+from mcpsh.script.registry import APPROVE_TOOL, Registry
 from mcpsh.script.specs import ToolSpec
 
 _LOGGED_STDERR = 8000
@@ -86,6 +87,15 @@ def matches(tool: ToolSpec, globs: Iterable[str]) -> bool:
         fnmatchcase(tool.name, glob) or (glob.startswith("tool_") and fnmatchcase(tool.function, glob))
         for glob in globs
     )
+
+
+def unmatched_globs(settings: Settings, registry: Registry) -> Iterator[str]:
+    """Yield a warning for each --enable and --disable that matches no tool."""
+    for flag, globs in (("--enable", settings.enable), ("--disable", settings.disable)):
+        for glob in globs:
+            if not any(matches(tool, [glob]) for tool in registry.tools.values()):
+                nearest = text.nearest(glob.removeprefix("tool_"), registry.tools, 0)
+                yield f"{flag} {glob} matches no tool. The nearest is {nearest}."
 
 
 class CallRecord(NamedTuple):

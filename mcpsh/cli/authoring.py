@@ -17,10 +17,10 @@ from mcpsh.base import text
 from mcpsh.base.errors import Diagnostic, Location, McpshError, ScriptError
 from mcpsh.base.redactor import Redactor
 from mcpsh.cli import files, options, terminal
-from mcpsh.cli.inspecting import inspect_scripts, load_scripts, show_sandbox, warn_of
+from mcpsh.cli.inspecting import inspect_scripts, load_scripts, registry_of, show_sandbox, warn_of
 from mcpsh.config.resolving import Config, source_kind
 from mcpsh.script import guards
-from mcpsh.script.registry import NameClash, Registry
+from mcpsh.script.registry import NameClash
 
 _STARTER = """\
 #!/usr/bin/env -S mcpsh serve
@@ -90,7 +90,7 @@ def check_command(config: Config, as_json: bool, strict: bool) -> None:
     This loads them, so their top-level code runs. Exits with 1 if there is an error. Silence a finding with
     the comment `# mcpsh disable=RULE`.
     """
-    warn_of(config)
+    warn_of(config.warnings)
     for script in (script for script in config.scripts if not script.path.is_dir()):
         text.read_bytes(script.path, "the script")
     redactor = Redactor()
@@ -142,7 +142,7 @@ def _findings(config: Config, redactor: Redactor) -> list[Finding]:
             findings += [Finding("load", *diagnostic) for diagnostic in error.diagnostics]
     name = None
     try:
-        name = Registry([script.spec for script in scripts], config.identity).name if scripts else None
+        name = registry_of(config, scripts).name if scripts else None
     except NameClash as clash:
         findings += [Finding("load", *diagnostic) for diagnostic in clash.diagnostics]
     for loaded in scripts:

@@ -1,9 +1,11 @@
 """Loads scripts only to see what they define, and closes their shells again."""
 
 import logging
+from collections.abc import Iterable
 
 from mcpsh.base.log import Log
 from mcpsh.base.redactor import Redactor
+from mcpsh.calls.caller import unmatched_globs
 from mcpsh.cli import running, terminal
 from mcpsh.config.resolving import Config
 from mcpsh.loading.loader import Loader, close_together, load_together
@@ -12,9 +14,16 @@ from mcpsh.script.registry import Registry
 
 
 def inspect_scripts(config: Config) -> tuple[list[LoadedScript], Registry]:
-    warn_of(config)
+    warn_of(config.warnings)
     scripts = load_scripts(config, Redactor())
-    return scripts, Registry([script.spec for script in scripts], config.identity)
+    return scripts, registry_of(config, scripts)
+
+
+def registry_of(config: Config, scripts: list[LoadedScript]) -> Registry:
+    """Return all that the scripts offer, and warn of an --enable or a --disable that misses. Raises NameClash."""
+    registry = Registry([script.spec for script in scripts], config.identity)
+    warn_of(unmatched_globs(config.settings, registry))
+    return registry
 
 
 def load_scripts(config: Config, redactor: Redactor, despite_wrong_tags: bool = False) -> list[LoadedScript]:
@@ -37,8 +46,8 @@ def load_scripts(config: Config, redactor: Redactor, despite_wrong_tags: bool = 
         return running.run(load_and_close)
 
 
-def warn_of(config: Config) -> None:
-    for warning in config.warnings:
+def warn_of(warnings: Iterable[str]) -> None:
+    for warning in warnings:
         terminal.remark(f"warning: {warning}", "yellow")
 
 

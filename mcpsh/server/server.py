@@ -9,23 +9,22 @@ from functools import partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mcpsh.base import text
-from mcpsh.base.errors import Diagnostic, missing_extra
+from mcpsh.base.errors import Diagnostic, ScriptError, missing_extra
 from mcpsh.base.log import describe
 from mcpsh.base.waiting import in_thread, poll_until, uninterrupted
-from mcpsh.calls import agents, caller
-from mcpsh.calls.caller import Caller
+from mcpsh.calls import agents
+from mcpsh.calls.caller import Caller, unmatched_globs
 from mcpsh.calls.context import Services
 from mcpsh.calls.elicitation import StateId, UsedStates
 from mcpsh.calls.helpers import handle_top_level_helper
 from mcpsh.calls.paging import READER
-from mcpsh.config.resolving import Config
+from mcpsh.config.resolving import Config, ScriptConfig
 from mcpsh.loading.loader import Loader, close_together, load_together
 from mcpsh.loading.mount import Mount
 from mcpsh.loading.script import LoadedScript
 from mcpsh.loading.starting import StartedScript, guess_spec
 from mcpsh.script.registry import Registry
-from mcpsh.script.specs import LISTS, ScriptSpec, ToolSpec
+from mcpsh.script.specs import LISTS, Header, ScriptSpec, ToolSpec
 from mcpsh.telemetry import start_tracing
 
 if TYPE_CHECKING:
@@ -117,9 +116,7 @@ class McpServer(Services):
     @asynccontextmanager
     async def looking(self) -> AsyncIterator[None]:
         """Let the owner at everyone's jobs. The scripts are only read, so no tool can be called."""
-        config = self._config
-        specs = [guess_spec(each, config) for each in config.scripts]
-        self._set_registry(specs)
+        self._set_registry(list(map(self._spec_to_look_at, self._config.scripts)))
         self.owner = self.owner._replace(sees_all_jobs=True)
         try:
             yield
@@ -240,6 +237,16 @@ class McpServer(Services):
             raise missing_extra("--oauth-issuer", "oauth", error) from None
         return AccessTokens(self.settings, self.log)
 
+    def _spec_to_look_at(self, script: ScriptConfig) -> ScriptSpec:
+        """Return what a script seems to offer. A bad edit of a Makefile must not keep its jobs from being cancelled."""
+        try:
+            return guess_spec(script, self._config)
+        except ScriptError as error:
+            if not os.path.exists(script.path):
+                raise
+            self.log.warn_of(error.diagnostics[-1])
+            return ScriptSpec(Header(script.path.stem), {}, {}, {}, (script.path,))
+
     def _set_registry(self, specs: list[ScriptSpec]) -> None:
         self.registry = Registry(specs, self._config.identity)
         self.limiter.resize_for(specs)
@@ -272,8 +279,5 @@ class McpServer(Services):
         if READER in tools:
             cause = f"{READER} is the name of mcpsh's own tool, so no result is fitted to a model"
             self.log.warn_of(Diagnostic(tools[READER].where, cause, "Rename it."))
-        for flag, globs in (("--enable", self.owner.enable), ("--disable", self.owner.disable)):
-            for glob in globs:
-                if not any(caller.matches(tool, [glob]) for tool in tools.values()):
-                    nearest = text.nearest(glob.removeprefix("tool_"), tools, 0)
-                    self.log.write(logging.WARNING, f"{flag} {glob} matches no tool. The nearest is {nearest}.")
+        for warning in unmatched_globs(self.settings, self.registry):
+            self.log.write(logging.WARNING, warning)

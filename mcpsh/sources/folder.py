@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from itertools import combinations
 from pathlib import Path
 
 from mcpsh.base import text
@@ -70,14 +71,19 @@ def _read_file(project: Project, task: Task, file: Path) -> None:
         task.describe_by(line for line in lines[len(header) :] if not re.match(r"\s*(?:\w+ )?\w+ ?=", line))
         if found := re.match(_INTERPRETER, "".join(lines[:1])):
             task.tags += [Tag("requires", found[1], Location(file, 1))] * (Path(found[1]).name not in ("sh", "bash"))
-        _write_command(task, f"./{os.path.relpath(file, project.folder)}")
+        _write_command(project, task, f"./{os.path.relpath(file, project.folder)}")
         project.tasks.append(task)
 
 
-def _write_command(task: Task, path: str) -> None:
+def _write_command(project: Project, task: Task, path: str) -> None:
     declared = [each.for_place(Place.DATA) for each in parameters.take_declared(task, task.tags)]
     parameters.offer(task, declared)
     operands = [each for each in declared if "flag" not in each.keys]
+    for first, later in combinations(operands, 2):
+        if parameters.may_be_absent(first) and not (first.is_array or later.is_optional):
+            cause = f"without its optional {first.name}, its {later.name} would slip into that place"
+            project.leave_out(task, cause, f"Give {first.name} a default= or a flag=, or move it to the end.")
+            return
     options = ['"${MCP_ARGV[@]}"'] * (operands != declared)
     task.body = [
         *parameters.gap_checks(operands),

@@ -26,6 +26,7 @@ _REFERENCE = re.compile(r"\$([({][\w.-]+(?::[^(){}]*)?[)}]|[\w$@<^*?])")
 _CALL = re.compile(r"(?:\$[({]MAKE[)}]|\bmake)(\s[^;&|\n]*)")  # with its arguments
 _ELSEWHERE = r"\s-C\s*+(?!(?:\./?|\$[({]CURDIR[)}])\s)"
 _MAX_DEPTH = 8  # of variables inside variables
+_ESCAPE = re.compile(r"\\([:# ])")  # in a target's name, as in db\:drop
 _COMMENT = re.compile(r"(?<!\\)#")
 # These decide which programs make runs, wherever they are used.
 _ACTED_ON = re.compile(rf"{parameters.RUNS_CODE.pattern}|SHELL|(?:GNU)?MAKE\w*|MFLAGS|CC|CXX|CPP|AR|AS|LD|RM")
@@ -273,13 +274,14 @@ class _Makefile:
 
     def _words(self, names: str, depth: int = 0) -> list[str]:
         """Split a list of names, and expand each variable in it that has just one value."""
-        if "$" not in names:
+        if "$" not in names and "\\" not in names:
             return names.split()
         words = []
         for found in re.finditer(r"\S+", _masked(names)):
             word = names[found.start() : found.end()]
             expanded = re.sub(r"\$[({]([\w.-]+)[)}]", self._only_value, word)
-            words += self._words(expanded, depth + 1) if expanded != word and depth < _MAX_DEPTH else [word]
+            is_final = expanded == word or depth >= _MAX_DEPTH
+            words += [_ESCAPE.sub(r"\1", word)] if is_final else self._words(expanded, depth + 1)
         return words
 
     def _only_value(self, reference: re.Match[str]) -> str:
@@ -318,7 +320,8 @@ def _comment_above(lines: list[str], number: int) -> str:
 
 
 def _masked(code: str) -> str:
-    """Return code of the same length, with underscores for all that is inside a `$(…)`."""
+    """Return code of the same length, with underscores for each escape and for all that is inside a `$(…)`."""
+    code = _ESCAPE.sub("__", code)
     if "$" not in code:
         return code
     masked, depth = [""], 0

@@ -318,3 +318,31 @@ def test_a_sandbox(source, write, tmp_path):
         said = mcpsh("call", *words, status=1)
         assert "Permission denied" in said.stdout and "hidden" not in said.stdout and "policy_blocked" in said.stderr
     assert (tmp_path / "p/out/a").exists()
+
+
+@pytest.mark.parametrize("name", [r"db\:drop", r"db\ drop", r"db\#drop"])
+def test_a_target_with_an_escape_in_its_name(source, name):
+    drop = f"# @confirm Drop?\n{name}: ## Drop\n\t@echo dropped\n"
+    path = source("Makefile", f"{drop}db\\:seed: ## Seed\n\t@echo seeded\nreset: {name} ## Reset\n")
+    assert mcpsh("call", path, "db_seed").stdout == "seeded\n"
+    for tool in ("db_drop", "reset"):
+        assert "dropped" not in mcpsh("call", path, tool, status=1).stdout
+        assert mcpsh("call", path, tool, stdin="y\n").stdout == "dropped\n"
+
+
+def test_an_operand_never_slips_into_the_place_of_an_absent_one(source, tmp_path):
+    source("s/gap", "#!/bin/sh\n# @param opt? string O\n# @param last string L\n")
+    source("s/filled", '#!/bin/sh\n# @param opt string default="" O\n# @param last string L\necho "$1|$2"\n')
+    done = mcpsh("list", tmp_path / "s")
+    assert "gap is left out: without its optional opt" in done.stderr and "gap" not in done.stdout
+    assert mcpsh("call", tmp_path / "s", "filled", "last=z").stdout == "|z\n"
+
+
+def test_jobs_can_be_reached_after_a_bad_edit(source):
+    path = source("Makefile", "build: ## B\n\t@echo built\n")
+    mcpsh("call", path, "build")
+    source("Makefile", "build: ## B\n\n# @confirm Sure?\n")
+    done = mcpsh("jobs", path)
+    assert "\tbuild\t" in done.stdout and "belongs to no task" in done.stderr
+    assert "succeeded" in mcpsh("jobs", path, done.stdout.split()[0], "--cancel").stderr
+    assert "cannot read" in mcpsh("jobs", path.with_name("missing.mk"), status=2).stderr
