@@ -31,8 +31,8 @@ def temporary_script(path: Path, content: str) -> Iterator[Path]:
         yield trial
 
 
-def replace_with_backup(path: Path, content: bytes) -> Path | None:
-    """Replace the file, and return the path of its backup if it existed."""
+def replace_with_backup(path: Path, content: bytes, is_private: bool) -> Path | None:
+    """Replace the file, and return the path of its backup if it existed. That may hold secrets, so it is private."""
     backup = None
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
@@ -41,8 +41,10 @@ def replace_with_backup(path: Path, content: bytes) -> Path | None:
         )
         backup = next(name for name in names if not os.path.lexists(name))
         old = path.read_bytes()
-        with _open_new(backup, path.stat().st_mode & 0o777) as file:
+        with _open_new(backup, 0o600) as file:
             file.write(old)
+        if is_private:
+            path.chmod(path.stat().st_mode & 0o700)
     write_atomically(path, content)
     return backup
 

@@ -110,7 +110,8 @@ def install_command(
         if draft.content == old and not (file.repairs or target.replaces):
             click.echo(f"{name} is already in {target.file}. Nothing changed.")
         else:
-            _save(target.file, file, file.with_server(name, draft.content), f"Wrote {name} to", client_name)
+            content = file.with_server(name, draft.content)
+            _save(target.file, file, content, f"Wrote {name} to", client_name, draft.has_secret)
     except (OSError, ValueError) as error:
         click.echo(snippet)
         fix = "Mend the file, or paste the snippet above into it."
@@ -167,8 +168,8 @@ def _only_entry(target: InstallTarget, found: list[str], name: str | None) -> st
     return found[0] if found else None
 
 
-def _save(path: Path, file: ClientFile, content: bytes, done: str, client_name: str) -> None:
-    backup = files.replace_with_backup(path, content)
+def _save(path: Path, file: ClientFile, content: bytes, done: str, client_name: str, has_secret: bool = False) -> None:
+    backup = files.replace_with_backup(path, content, is_private=has_secret)
     click.echo(f"{done} {path}. Restart {client_name}.")
     if file.repairs:
         click.echo(f"Also {' and '.join(file.repairs)}, as {client_name} could not have read the file.")

@@ -476,3 +476,41 @@ def test_uninstall_makes_no_file_and_leaves_a_broken_one(uninstall, write, tmp_p
     assert not list(tmp_path.rglob("*.json"))
     path = write(f'{{"mcpServers": {{{MINE}', CLIENTS["cline"][0])
     assert "left untouched" in uninstall("cline", status=2).stderr and list(path.parent.iterdir()) == [path]
+
+
+def test_a_disabled_tool_stays_so_and_a_glob_that_misses_is_reported(install, tmp_path):
+    assert "matches no tool" not in install("cursor", "--disable", "a").stderr
+    done = install("cursor", "--disable", "b")
+    assert "--disable b matches no tool" in done.stderr and "--disable a --disable b" in done.stdout
+    assert "Nothing changed" in install("cursor", "--disable", "a").stdout
+    args = entry_in((tmp_path / CLIENTS["cursor"][0]).read_text(), "cursor")["args"]
+    assert args[-4:] == ["--disable", "a", "--disable", "b"]
+
+
+def test_a_stored_secret_can_be_read_only_by_its_owner(install, uninstall, write):
+    path = write("{}", CLIENTS["cursor"][0])
+    path.chmod(0o644)
+    install("cursor", "--env", "PLACE=here")
+    assert path.stat().st_mode & 0o777 == 0o644
+    install("cursor", "--env", "API_PIN")
+    uninstall("cursor")
+    assert {each.stat().st_mode & 0o777 for each in path.parent.iterdir()} == {0o600}
+
+
+def test_a_default_stays_the_scripts_own(install, write, tmp_path):
+    script = "# @server mine\n# @env REGION default=%s\n\ntool_a() { echo $REGION; }"
+    write(script % "eu", "pro jéct/tools.sh")
+    install("cursor", REGION="")
+    write(script % "ap", "pro jéct/tools.sh")
+    entry = entry_in((tmp_path / CLIENTS["cursor"][0]).read_text(), "cursor")
+    assert answer([entry["command"], *entry["args"]], entry["env"]) == "ap"
+
+
+def test_a_moved_script_keeps_its_entry(install, write, tmp_path):
+    install("cursor", "--read-only", "--env", "API_PIN")
+    moved = write(SCRIPT, "moved/tools.sh")
+    assert "has another server" in install("cursor", script=[moved], status=2).stderr
+    (tmp_path / "pro jéct/tools.sh").unlink()
+    install("cursor", script=[moved])
+    entry = entry_in((tmp_path / CLIENTS["cursor"][0]).read_text(), "cursor")
+    assert {str(moved), "--read-only"} <= {*entry["args"]} and entry["env"]["API_PIN"] == "pin-4711"

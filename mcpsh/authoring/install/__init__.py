@@ -28,6 +28,7 @@ class EntryDraft(NamedTuple):
     content: Json
     advice: list[str]
     kept: list[str]  # the flags that only the existing entry gave
+    has_secret: bool = False  # whether --env has put one in it
 
 
 def find_entries(target: InstallTarget, servers: Json, paths: Collection[Path], url: str | None) -> list[str]:
@@ -78,8 +79,10 @@ class LocalServer:
                     return
 
     def matches(self, old: object) -> bool:
-        """Return whether an existing entry is for this server."""
-        return not ExistingEntry(old, self._target).paths.isdisjoint(self.config.paths)
+        """Return whether an existing entry is for this server, also from before its scripts were moved."""
+        entry = ExistingEntry(old, self._target)
+        gone = {path.name for path in entry.paths if entry.runs_mcpsh and not os.path.exists(path)}
+        return any(path in entry.paths or path.name in gone for path in self.config.paths)
 
     def draft(self, scripts: list[LoadedScript], old: object) -> EntryDraft:
         existing = ExistingEntry(old, self._target)
@@ -87,7 +90,7 @@ class LocalServer:
             fix = "Replace it with --force, and give its flags again."
             raise McpshError(f"the entry in {self._target.file} has this machine's paths and values", fix)
         entry = ServerEntry(self._target, self.config, scripts, self._defaults, self._given, self._stored, existing)
-        return EntryDraft(entry.content, list(entry.advice()), entry.kept)
+        return EntryDraft(entry.content, list(entry.advice()), entry.kept, bool(entry.stored_secrets))
 
 
 class RemoteServer:

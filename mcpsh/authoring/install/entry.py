@@ -87,7 +87,11 @@ class ServerEntry:
     ) -> None:
         self._target, self._client, self._scripts = target, target.client, scripts
         self._declared = authoring.declared_settings(config, scripts)
+        secret_names = {variable("store"), *(env.name for env in self._declared if env.secret)}
+        self.stored_secrets = [name for name in stored if name in secret_names or sounds_secret(name)]
         flags, fresh_flags = defaults | existing.flags | given, defaults | given
+        if disabled := [*existing.flags.get("--disable", ()), *given.get("--disable", ())]:  # or a tool would come back
+            flags["--disable"] = _flag_words(["--disable", glob] for glob in dict.fromkeys(disabled[1::2]))
         self.kept = _flag_words(words for name, words in flags.items() if words != fresh_flags.get(name))
         self._in_file = _env_file_values(flags, config.settings.env_file if "env_file" in config.in_file else None)
         self._settings = {env.name: env for env in self._declared if env.name not in self._in_file}
@@ -118,24 +122,22 @@ class ServerEntry:
         return passes_on and self._is_per_user(env) and not self._values[env.name]
 
     def _fresh_values(self, stored: Mapping[str, str]) -> dict[str, str]:
-        tagged = {env.name for env in self._declared if env.secret}
-        for name in stored if self._target.project else ():
-            if sounds_secret(name) or name == variable("store") or name in tagged:
-                fix = f"Leave out --env {name}. Each user sets it where their client starts."
-                raise McpshError(f"{name} is a secret, and a portable entry is for committing", fix)
+        for name in self.stored_secrets if self._target.project else ():
+            fix = f"Leave out --env {name}. Each user sets it where their client starts."
+            raise McpshError(f"{name} is a secret, and a portable entry is for committing", fix)
         names = (name for name, env in self._settings.items() if not self._is_per_user(env))
         values = {**{name: os.environ[name] for name in names if os.environ.get(name)}, **stored}
         self._client.refuse_expansions(values.values())
         return values
 
     def _placeholder(self, env: Env) -> str:
-        if self._is_per_user(env):
-            return self._client.reference % env.name if self._client.reference else ""
-        return env.default or ""
+        """Return what stands for a value that was not given. An empty one lets the script's own default hold."""
+        return self._client.reference % env.name if self._is_per_user(env) and self._client.reference else ""
 
     def _environment(self, existing: ExistingEntry) -> dict[str, str]:
         """Return the entry's variables, without old placeholders that would hide the env file's values."""
-        hiding = {(env.name, self._placeholder(env)) for env in self._declared if env.name in self._in_file}
+        in_file = [env for env in self._declared if env.name in self._in_file]
+        hiding = {(env.name, value) for env in in_file for value in (self._placeholder(env), env.default)}
         kept = {name: value for name, value in existing.env.items() if (name, str(value)) not in hiding}
         values = {name: self._placeholder(env) for name, env in self._settings.items() if not env.command} | kept
         if not self._target.project:
