@@ -11,7 +11,7 @@ from mcpsh.base import jsontext, text
 from mcpsh.base.jsontext import Json
 from mcpsh.calls import failures
 from mcpsh.calls.arguments import as_word
-from mcpsh.cli import options, running
+from mcpsh.cli import options, running, terminal
 from mcpsh.cli.inspecting import show_sandbox
 from mcpsh.cli.running import logging_to
 from mcpsh.config.resolving import Config
@@ -56,6 +56,8 @@ def list_command(config: Config, as_json: bool, markdown: bool) -> None:
     registry = server.registry
     instructions = registry.instructions_for(server.owner.has)
     listed = jsontext.present(serverInfo=listing.server_info(registry), instructions=instructions) | lists
+    if registry.tools and not server.listed_for(server.owner, "tools"):
+        terminal.remark("No tool is left by --read-only, --enable and --disable.", "yellow")
     if as_json:
         click.echo(jsontext.indented(listed))
     elif markdown:

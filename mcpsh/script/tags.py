@@ -325,6 +325,9 @@ def _param_tag(draft: Draft, tag: Tag) -> None:
     if name in shared:
         parsed = shared[name] or params.parse(f"{name} string")
         parsed = parsed._replace(required=parsed.required and name == tag.text)
+    elif (first := re.split(r"\W", name)[0]) in shared and not params.starts_with_a_type(tag.text):
+        fix = f"Write just `@param {first}` for the shared one. For another text, give it a type too."
+        raise ParseError(f"{first} is a shared parameter, and the next word is not a type", fix)
     elif shared and name.isidentifier():
         raise ParseError(f"there is no @shared-param {name}", f"Give it a type, or use one of {', '.join(shared)}.")
     else:

@@ -89,6 +89,11 @@ def sourced_files(steps: list[TraceStep], with_functions: Collection[str]) -> li
     # What is left was sourced by a computed name and with arguments, most likely in a loop over a glob.
     nameless = [n for n in silent if n not in found and re.match(_COMPUTED_WITH_ARGUMENTS, steps[n].command)]
     found.update(zip(nameless, sorted(unplaced), strict=False))
+    for number in (n for n in silent if n not in found and n + 2 < len(steps)):  # it may hold nothing but tags
+        step, word = steps[number], steps[number + 2].last_word
+        is_named = word.endswith((".sh", ".bash")) and os.path.basename(word) in step.command
+        if is_named and os.path.isfile(os.path.join(step.folder, word)):
+            found[number] = word
     return [Sourced(found[number], steps[number], number) for number in sorted(found)]
 
 

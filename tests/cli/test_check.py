@@ -66,6 +66,8 @@ def schema(**properties):
     ("script", "rule", "line"),
     [
         ("tool_a() { :; }", "missing-description", 1),
+        ('# @shared-param x string X\n\n# Does it.\ntool_a() {\n  echo "$x"\n  echo "$x"\n}', "misused-param", 5),
+        (f"# @server {'s' * 60}\n\n# Does it.\ntool_a() {{ :; }}\n# Does it.\ntool_ab() {{ :; }}", "client-name", 6),
         ("# Does it.\n# @param x string\ntool_a() { echo $x; }", "missing-description", 2),
         (
             "# @shared-param x string\n"

@@ -30,3 +30,14 @@ def test_a_terminal_gets_a_table_and_no_color_is_honoured():
     assert not colour.search(
         in_terminal("list", KIT, NO_COLOR="1") + in_terminal("call", KIT, "run", "code=false", NO_COLOR="1")
     )
+
+
+def test_an_empty_list_says_why(write):
+    assert "No tool is left by --read-only" in mcpsh("list", write("tool_a() { :; }"), "--read-only").stderr
+
+
+def test_shared_parameters_in_a_file_of_their_own(write, bash):
+    write("# @shared-param svc string The service\n", "shared.sh")
+    script = 'source "$MCP_SCRIPT_DIR/shared.sh"\n\n# @param svc%s\ntool_a() { :; }'
+    assert "svc: string" in mcpsh("list", write(script % ""), "--bash", bash).stdout
+    assert "svc is a shared parameter" in mcpsh("list", write(script % " The one to stop"), status=2).stderr

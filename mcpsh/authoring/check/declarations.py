@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from functools import cache
 from typing import Any
 
@@ -81,6 +81,8 @@ def _check_parameters(loaded: LoadedScript, blocks: Mapping[str, Block | None], 
     everywhere = [tag for source in loaded.sources.values() for block in source.blocks for tag in block.tags]
     shared = {_name_in(tag): tag.where for tag in everywhere if tag.name == "shared-param"}
     reads_of = cache(lambda function: _names_read(code.functions[function].node))
+    for tool in (tool for tool in tools if shared and tool.function in code.functions):
+        yield from _forgotten_shared(tool, code, shared.keys())
     for tool in (tool for tool in tools if tool.params):
         block = blocks.get(tool.function)
         own = [tag for tag in (block.tags if block else ()) if tag.name == "param"]
@@ -104,6 +106,16 @@ def _check_parameters(loaded: LoadedScript, blocks: Mapping[str, Block | None], 
             yield Finding("unused-param", tags.get(name, tool.where), cause, f"{use}, or remove the tag.")
         yield from hidden
         yield from _tests_for_emptiness(tool, function)
+
+
+def _forgotten_shared(tool: ToolSpec, code: ScriptCode, shared: Set[str]) -> Iterator[Finding]:
+    """Report each shared parameter that a function reads but has not asked for, and which is therefore empty."""
+    function = code.functions[tool.function]
+    empty = shared - {param.name for param in tool.params} - {words[0] for words in tool.asks} - code.assigned_variables
+    for name, node in dict(reversed([*syntax.variables_read(function.node)])).items():
+        if name in empty:
+            cause = f"${name} is empty in {tool.name}, which does not take that shared parameter"
+            yield Finding("misused-param", function.locate(node), cause, f"Add `# @param {name}` above it.")
 
 
 def _name_in(tag: Tag) -> str:
@@ -162,13 +174,16 @@ def _tests_for_emptiness(tool: ToolSpec, function: Fragment) -> Iterator[Finding
 
 def check_client_limits(spec: ScriptSpec, server_name: str) -> Iterator[Finding]:
     """Report what the protocol allows, but deployed clients or their model providers reject."""
+    longest = max(spec.tools.values(), key=lambda tool: len(tool.name), default=None)
     for tool in spec.tools.values():
         if not re.fullmatch("[A-Za-z0-9_-]+", tool.name):
             cause = f"some clients reject the name {tool.name}"
             yield Finding("client-name", tool.where, cause, "Use only letters, digits, _ and -.")
-        if (length := len(server_name) + len(tool.name)) > _MAX_NAMES_LENGTH:
-            cause = f"the names of the server and of {tool.name} have {length} characters together"
-            yield Finding("client-name", tool.where, cause, f"Shorten them to {_MAX_NAMES_LENGTH}.")
+        is_reported = len(tool.name) > len(server_name) or tool is longest  # a long server's name is one fault
+        if is_reported and (length := len(server_name) + len(tool.name)) > _MAX_NAMES_LENGTH:
+            cause = f"the server's name, {server_name}, and {tool.name} have {length} characters together"
+            fix = f"Shorten them to {_MAX_NAMES_LENGTH}. @server, or `name` in a .toml file, names the server."
+            yield Finding("client-name", tool.where, cause, fix)
         if len(tool.description) > _MAX_DESCRIPTION_LENGTH:
             cause = f"the description of {tool.name} has {len(tool.description)} characters"
             yield Finding("client-description", tool.where, cause, f"Shorten it to {_MAX_DESCRIPTION_LENGTH}.")
