@@ -14,6 +14,7 @@ from mcpsh.loading.script import LoadedScript
 from mcpsh.script.registry import APPROVE_TOOL, Registry
 from mcpsh.script.specs import ToolSpec
 
+_AS_TOOL_NAME = str.maketrans(":/. ", "____")
 _LOGGED_STDERR = 8000
 _LOGGED_STATUSES = (401, 403, 429, 503)  # clients meet the others in their ordinary course
 
@@ -82,9 +83,11 @@ class Caller(NamedTuple):
 
 
 def matches(tool: ToolSpec, globs: Iterable[str]) -> bool:
-    """Return whether a glob matches the tool's name. One that starts with tool_ may match its function's, too."""
+    """Return whether a glob matches the tool's name, its function's, or that of its task, such as db:drop."""
     return any(
-        fnmatchcase(tool.name, glob) or (glob.startswith("tool_") and fnmatchcase(tool.function, glob))
+        fnmatchcase(tool.name, glob)
+        or fnmatchcase(tool.name, glob.translate(_AS_TOOL_NAME))
+        or (glob.startswith("tool_") and fnmatchcase(tool.function, glob))
         for glob in globs
     )
 

@@ -151,7 +151,7 @@ def _fail(call: HelperCall) -> None:
     run.failure = Failure(
         code=words[0],
         messages=[said or f"{run.tool.name} failed: {words[0]}."],
-        detail=f"mcp_fail at {call.where}",
+        detail=f"mcp_fail at {run.tool.script.spec.locate(call.where)}",
         hint=last.get("--hint", "")[:2000] or None,
         retry_after=_seconds_to_wait(last.get("--retry-after", "null").strip()),
         failure_class=last.get("--class"),

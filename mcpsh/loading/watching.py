@@ -1,6 +1,7 @@
 """`--watch`: reloads a script when one of its files changes."""
 
 import asyncio
+import glob
 import logging
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -73,7 +74,10 @@ async def _next_change(mount: Mount, blamed: set[Path], seen: Fingerprints, log:
 
 
 def _fingerprints(mount: Mount, others: set[Path]) -> Fingerprints:
-    return {file: _fingerprint(file) for file in (mount.path, *mount.script.spec.files, *others)}
+    content = mount.script.content
+    awaited = content.awaited if isinstance(content, Translation) else ()
+    added = (Path(name) for pattern in awaited for name in glob.glob(pattern))
+    return {file: _fingerprint(file) for file in (mount.path, *mount.script.spec.files, *added, *others)}
 
 
 def _fingerprint(file: Path) -> tuple[int, ...]:

@@ -48,6 +48,7 @@ class Translation(bytes):
     path: Path
     origins: Sequence[Location]  # the user's own line for each line of the text
     files: Mapping[Path, bytes]
+    awaited: Sequence[str]  # globs for the files that it would be made from too, if they were there
     warnings: Sequence[Diagnostic]
 
     def locate(self, where: Location) -> Location:

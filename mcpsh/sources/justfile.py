@@ -1,11 +1,13 @@
 """Reads a justfile's recipes from `just --dump`, which evaluates nothing, and their comments from the files."""
 
 import fnmatch
+import glob
 import json
 import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,7 +98,10 @@ def _read_module(
                 attributes, lines[number - 1] = attributes + line, line if re.search(r"#\W*@", line) else "#"
             elif found := _IMPORT.match(line):
                 imported = Path(os.path.normpath(file.parent / os.path.expanduser(os.path.expandvars(found[2]))))
+                project.awaited.append(glob.escape(str(imported)))
                 files += [imported] * (imported.is_file() and imported not in files)
+            elif found := re.match(r"mod\?\s+([\w-]+)", line):
+                project.awaited += (f"{glob.escape(str(file.parent))}/{found[1]}{end}" for end in (".just", "/*just*"))
             elif found := _RECIPE.match(line):
                 # A recipe may be defined once for each system, and the dump has only this one's.
                 has = module["recipes"].get(found[1], {}).get("attributes", ())
@@ -129,8 +134,10 @@ def _started_by(recipe: _Recipe) -> Iterator[Task]:
     """Yield each task that a `just …` in a recipe may name. A parameter may be any part of the first name."""
     aliases = {name: alias["target"] for name, alias in recipe.module["aliases"].items()}
     for script in _scripts(recipe, {each["name"]: ["*"] for each in recipe.dumped["parameters"]}):
-        for rest in re.findall(r"""(?<![\w.-])just["']?[ \t]([^;&|)\n]*)""", script):
-            for number, word in enumerate(each for each in re.findall(r"[^\s'\"]+", rest) if each[0] != "-"):
+        for rest in re.findall(r"""(?<![\w.-])just["']?(?![^\s;&|)])([^;&|)\n]*)""", script):
+            words = [each for each in re.findall(r"[^\s'\"]+", rest) if each[0] != "-"]
+            words += list(accumulate(words, "{}::{}".format))  # `just db drop` runs db::drop
+            for number, word in enumerate(words if rest.strip() else [recipe.module["first"] or ""]):
                 names = fnmatch.filter([*recipe.module["recipes"], *aliases], word) if number == 0 else []
                 found = (recipe.named(aliases.get(name, name)) for name in names or [word])
                 yield from (each.task for each in found if each)
@@ -158,6 +165,8 @@ def _write_command(project: Project, recipe: _Recipe) -> None:
                 is_cut_off = bool(operands) or not isinstance(default, str)
                 words += [] if is_cut_off else [shlex.quote(default)]
             continue
+        if each.kind == "boolean" and not is_option:
+            parameters.refuse_misread_boolean(each, _compared_with(each.name, recipe))
         each = each.for_place(place)
         has_literal = isinstance(default, str) and not each.is_array and each.kind != "boolean"
         each = each.with_default(default) if has_literal and not operands else each
@@ -174,11 +183,11 @@ def _write_command(project: Project, recipe: _Recipe) -> None:
     parameters.offer(task, offered)
     options = ['"${MCP_ARGV[@]}"'] * any("flag" in each.keys for each in offered)
     options += ["--"] * any(each.get("long") or each.get("short") for each in own)
-    # Our own @confirm has asked by then.
+    # Our own @confirm has asked by then. Unlike --yes, the variable also reaches a just that a recipe starts.
     is_confirmed = any(recipe.everything[each.name].attribute("confirm") for each in task.with_needs())
-    command = ["just --justfile", shlex.quote(project.path.name), "--one", *["--yes"] * is_confirmed, task.quoted_name]
+    command = ["JUST_YES=true " * is_confirmed + "just --justfile", shlex.quote(project.path.name), "--one"]
     task.body[:0] = parameters.gap_checks(operands)
-    task.body.append(" ".join([*command, *options, *words]))
+    task.body.append(" ".join([*command, task.quoted_name, *options, *words]))
 
 
 def _declared(dumped: Json, tagged: Declared | None, task: Task) -> Declared:
@@ -198,6 +207,13 @@ def _declared(dumped: Json, tagged: Declared | None, task: Task) -> Declared:
     rest = each.rest if "description" in each.keys else f"{each.rest} {help}".lstrip()
     is_optional = is_optional and each.tag.name == "param"
     return each._replace(name=name, is_array=is_array, is_optional=is_optional, keys=keys | each.keys, rest=rest)
+
+
+def _compared_with(name: str, recipe: _Recipe) -> set[str]:
+    """Return the words with which a recipe compares a parameter, with "" for a test of whether it is empty."""
+    body, name = recipe.dumped["body"], re.escape(name)
+    words = re.findall(rf'\["[!=]=", \["variable", "{name}"\], "(\w*)"\]', json.dumps(body))
+    return {*words, *parameters.compared_in_shell(rf"(?:\{{\{{{name}}}}}|\${name})", "\n".join(map(_as_written, body)))}
 
 
 def _place_of(one: Declared, declared: list[Declared], recipe: _Recipe) -> Place:

@@ -2,11 +2,13 @@
 
 import fnmatch
 import glob
+import os
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from mcpsh.base import text
@@ -23,7 +25,10 @@ _DIRECTIVE = re.compile(
     r"(ifn?eq|ifn?def|else|endif|[-s]?include|(?:un)?export|vpath|undefine|override|-?load)(?=[\s(]|$)"
 )
 _REFERENCE = re.compile(r"\$([({][\w.-]+(?::[^(){}]*)?[)}]|[\w$@<^*?])")
-_CALL = re.compile(r"(?:\$[({]MAKE[)}]|\bmake)(\s[^;&|\n]*)")  # with its arguments
+# A make that a recipe starts, with its arguments. After another word, as in `echo run make`, one with none is prose.
+_CALL = re.compile(r"(?:\$[({]MAKE[)}]|\bmake(?=\s)|(?<![\w.,:] )\bmake)(\s[^;&|\n]*|(?![^;&|)]))")
+_UNKNOWN_PART = r"\$[({][^(){}]*[)}]|%|\$\*|\$\$(?:\w+|\{\w+\})"  # of a name. It may stand for anything
+_UNKNOWN_GOAL = r"""\s["']?\$(?:\$|[({]?\d)"""  # a variable of the shell, or an argument of a macro
 _ELSEWHERE = r"\s-C\s*+(?!(?:\./?|\$[({]CURDIR[)}])\s)"
 _MAX_DEPTH = 8  # of variables inside variables
 _ESCAPE = re.compile(r"\\([:# ])")  # in a target's name, as in db\:drop
@@ -48,6 +53,8 @@ def read(project: Project) -> None:
         if "$" in task.name:
             project.leave_out(task, "only make can work out its name", "Add a .PHONY target that depends on it.")
         elif not task.tag("private"):
+            for each in (each for each in declared if each.kind == "boolean"):
+                parameters.refuse_misread_boolean(each, _compared_with(each.name, project))
             task.describe_by(makefile.recipes[task])
             _write_command(project, task, declared, run)
 
@@ -68,13 +75,25 @@ def _write_command(project: Project, task: Task, declared: list[Declared], run: 
     task.body = [" ".join(words)]
 
 
+def _compared_with(name: str, project: Project) -> set[str]:
+    """Return the words with which the files compare a variable, with "" for a test of whether it is empty."""
+    code = "\n".join(map(text.decode, project.files.values()))
+    code = re.sub(r"(?m)^[ \t]*#.*", "", code)
+    name = re.escape(name)
+    code = re.sub(rf"\$\(strip +\$[({{]{name}[)}}]\)|\$[({{]{name}[)}}]", "\0", code)  # each reference to it
+    tests = r"""ifn?eq\s*(?:\( *"?\0"? *, *"?(\w*)"? *\)|\( *(\w*) *, *\0 *\)|["']\0["'] +["'](\w*)["'])"""
+    words = {"".join(found) for found in re.findall(tests, code)} | parameters.compared_in_shell("\0", code)
+    words.update(word for listed in re.findall(r"\$[({]filter +([\w ]+), *\0", code) for word in listed.split())
+    return words | {*[""] * bool(re.search(rf"ifn?def\s+{name}\b|\$[({{](?:if|and) +\0 *,", code))}
+
+
 class _Makefile:
     """The rules and variables of a Makefile and its includes. Every branch of a conditional counts."""
 
     def __init__(self, project: Project) -> None:
         self._project = project
         self._tasks: dict[str, Task] = {}
-        self._variables: dict[str, list[str]] = {}  # the values that each may have
+        self._variables: dict[str, list[str]] = {"CURDIR": ["."], "PWD": ["."]}  # the values that each may have
         self._passed: dict[str, list[str]] = defaultdict(list)  # and those that recipes give to another make
         self._phony: list[tuple[str, str, Location]] = []  # the names of each .PHONY line, and its comment
         self._offered: set[str] = set()
@@ -140,6 +159,10 @@ class _Makefile:
         for number, tasks in starts.items():
             if (above := _comment_above(comments, number)).startswith("##") and not above.startswith(("###", "##@")):
                 self._offered.update(task.name for task in tasks if above.strip("# "))
+        for number, line in enumerate(comments, 1):  # help in the form `## test: Run the tests`, wherever it stands
+            if (found := re.match(r"## *(\S+?) *:\s+([^@\s].*)", line)) and found[1] in self._tasks:
+                trailing.append(([self._tasks[found[1]]], f"# {found[2]}", Location(file, number)))
+                comments[number - 1] = "#"
         for tasks, remark, where in trailing:
             self._describe(tasks, remark, where)
         comments = ["" if line.startswith("##@") else line for line in comments]  # a heading of `make help`
@@ -175,7 +198,7 @@ class _Makefile:
 
         @cache
         def named_by(word: str) -> list[Task]:
-            known = re.split(r"\$[({][^(){}]*[)}]|%|\$\*", word)  # what stands between these may be anything
+            known = re.split(_UNKNOWN_PART, word)
             found = [self._tasks[word]] if word in self._tasks else []
             if has_tags and len(known) > 1 and (longest := max(known, key=len)):
                 alike = (task for name, task in self._tasks.items() if longest in name)
@@ -184,10 +207,20 @@ class _Makefile:
             return found + [task for each, task in patterns.items() if not is_explicit and fnmatch.fnmatch(word, each)]
 
         for task in self._tasks.values():
-            calls = (call for line in self.recipes[task] for code in with_values(line) for call in _CALL.findall(code))
-            lists = [*self._needs[task], *(call for call in calls if not re.search(_ELSEWHERE, call))]
-            words = (word for names in lists for code in with_values(names) for word in self._words(code))
+            goals = (each for line in self.recipes[task] for each in self._goals_of_calls(with_values(line)))
+            lists = (code for names in (*self._needs[task], *goals) for code in with_values(names))
+            words = (word for code in lists for word in self._words(_without_functions(code)))
             task.needs = list(dict.fromkeys(each for word in words for each in named_by(word)))
+
+    def _goals_of_calls(self, texts: list[str]) -> Iterator[str]:
+        """Yield what each make that a line starts may be asked for. `texts` are the line and its variables' values."""
+        for call in (call for code in texts for call in _CALL.findall(code) if not re.search(_ELSEWHERE, call)):
+            yield call
+            if re.search(_UNKNOWN_GOAL, call):  # it comes from somewhere on the line, such as a loop's list
+                yield re.sub(r"""[;"']""", " ", texts[0])
+            elif all(re.match(r"-|\w+=", word) for word in call.split()):
+                first = (name for name in self._tasks if not name.startswith(".") and "%" not in name)
+                yield from self._variables.get(".DEFAULT_GOAL") or islice(first, 1)
 
     def is_offered(self, task: Task) -> bool:
         return task.name in self._offered and not task.name.startswith((".", "_")) and "%" not in task.name
@@ -263,11 +296,12 @@ class _Makefile:
         self._code.append(f"eval {names}")
         for name in self._words(re.sub(r"\$\(wildcard\s+([^()]*)\)", r"\1", names)):
             files = [self._project.folder / each for each in sorted(glob.glob(name, root_dir=self._project.folder))]
+            self._project.awaited.append(os.path.join(glob.escape(str(self._project.folder)), name))
             for file in files:
                 if file not in self._project.files and file.is_file():
                     self.parse(file, may_fail)
             if "$" in name and not may_fail:
-                cause = f"the targets of {text.shorten(name)} are left out: only make can work out that name"
+                cause = f"the targets and guards of {text.shorten(name)} are left out: only make can work out that name"
                 self._project.warnings.append(Diagnostic(where, cause, "To serve them, write the file's path."))
             elif not (files or may_fail or "wildcard" in names):
                 self._missing.append((name, where))
@@ -317,6 +351,16 @@ def _comment_above(lines: list[str], number: int) -> str:
     while first and lines[first - 1].startswith("#"):
         first -= 1
     return next((line for line in lines[first : number - 1] if line.strip("# ")), "")
+
+
+def _without_functions(code: str) -> str:
+    """Return the names that are among the arguments of make's functions, with % for what those would add to one."""
+    if "$" not in code:
+        return code
+    code = re.sub(r"\$[({]addprefix\s+([^,]*),", r"\1% ", code)
+    code = re.sub(r"\$[({]addsuffix\s+([^,]*),", r"%\1 ", code)
+    code = re.sub(r"\$[({][\w.-]+:[^=(){}]*=%?([^(){}]*)[)}]", r"%\1", code)  # as in $(NAMES:%=deploy-%)
+    return re.sub(r"(\$\$?[({][\w.-]+[)}])|\$[({][a-z-]+\s|[,)}]", lambda found: found[1] or " ", code)
 
 
 def _masked(code: str) -> str:

@@ -3,7 +3,7 @@
 import enum
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -125,6 +125,23 @@ def refuse_flags(declared: Iterable[Declared], fix: str) -> None:
     for each in declared:
         if "flag" in each.keys:
             raise error_at(each.tag.where, "flag= is only for an executable's parameters", fix)
+
+
+def refuse_misread_boolean(each: Declared, compared_with: Set[str]) -> None:
+    """Raise ScriptError if a task would take `false` for yes, or `true` for no. "" stands for a test of emptiness."""
+    others = compared_with - {"true", "false"}
+    if each.kind == "boolean" and others and ("" in others or "true" not in compared_with):
+        word = max(others)
+        test = f"compares it with {word}" if word else "tests whether it is empty"
+        fix = f"Declare it as `{each.name}? word enum={word or 1}`, or compare it with true."
+        raise error_at(each.tag.where, f"the boolean {each.name} is true or false, but the file {test}", fix)
+
+
+def compared_in_shell(reference: str, code: str) -> set[str]:
+    """Return the words with which shell code compares a value, which the pattern `reference` stands for."""
+    value = rf"""["']?{reference}["']?"""
+    words = re.findall(rf"""{value} +(?:[!=]?=|-eq|-ne) +["']?(\w*)(?!\$)["' ]""", code)
+    return {*words, *[""] * bool(re.search(rf"(?:\[|test) +(?:! +)?-[nz] +{value}", code))}
 
 
 def may_be_absent(each: Declared) -> bool:

@@ -81,6 +81,7 @@ class Project:
         self.folder = path.parent  # where the tasks run
         self.environment = environment
         self.files: dict[Path, bytes] = {}  # all that was read
+        self.awaited: list[str] = []  # globs for the files that it would read too, if they were there
         self.header: list[Tag] = []
         self.setup: list[str] = []  # lines of top-level bash
         self.tasks: list[Task] = []

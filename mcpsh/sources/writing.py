@@ -60,6 +60,7 @@ def _script(project: Project, home: Path, opening: list[str], closing: list[str]
     script = Translation("".join(f"{line}\n" for line, _ in lines).encode(errors="surrogateescape"))
     script.origins = [origin for line, origin in lines for _ in line.split("\n")]
     script.path, script.files, script.warnings = project.path, project.files, project.warnings
+    script.awaited = project.awaited
     return script
 
 

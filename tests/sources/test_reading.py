@@ -347,3 +347,62 @@ def test_any_makefile_is_read_or_refused(tmp_path_factory, pieces):
         writing.script_to_serve(project)
     except ScriptError as error:
         assert all(each.fix for each in error.diagnostics)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "all: $(addprefix deploy-,$(NAMES))",
+        "all: $(addsuffix -api,deploy)",
+        "all: $(NAMES:%=deploy-%)",
+        "all: $(patsubst %,deploy-%,$(NAMES))",
+        "all: $(foreach name,$(NAMES),deploy-$(name))",
+        "all:\n\tfor name in $(NAMES); do $(MAKE) deploy-$$name; done",
+        'all:\n\tfor goal in other deploy-web; do $(MAKE) "$${goal}"; done',
+        "run = $(MAKE) $(1)\nall:\n\t$(call run,deploy-api)",
+        ".DEFAULT_GOAL := deploy-api\nall:\n\t$(MAKE)",
+        "all:\n\t$(MAKE) -j2 V=1 && echo done",
+    ],
+)
+def test_a_computed_way_to_a_target_has_its_guards(source, tools, rule):
+    source("mk/deploy.mk", "\n# Deploy.\n# @scope ops\ndeploy-api deploy-web:\n\t:\n")
+    others = "other: $(addprefix build/,$(NAMES:%=%.o))\n\tfor name in $(NAMES); do $(MAKE) build-$$name; done"
+    found = tools(
+        "Makefile", f"NAMES := api web\ninclude $(CURDIR)/mk/deploy.mk\n{rule}\n{others}\n.PHONY: all other\n"
+    )
+    assert {name: tool.scopes for name, tool in found.items()} == {"all": ("ops",), "other": ()}
+
+
+def test_a_recipe_that_starts_just_has_the_guards_of_a_module_and_of_the_default(source, tools):
+    source("db.just", "# Drop.\n# @scope db\ndrop:\n")
+    found = tools("justfile", "mod db\n\n# @scope ops\nfirst:\n\na:\n  just db drop\nb:\n  just\nc:\n  just --list\n")
+    assert [found[name].scopes for name in "abc"] == [("db",), ("ops",), ()]
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "said"),
+    [
+        ("Makefile", "\trm $(if $(F),--force)", "tests whether it is empty"),
+        ("Makefile", "ifdef F\nendif", "tests whether it is empty"),
+        ("Makefile", "ifneq ($(strip $(F)),)\nendif", "tests whether it is empty"),
+        ("Makefile", '\ttest -n "$(F)"', "tests whether it is empty"),
+        ("Makefile", "ifeq (1,${F})\nendif", "compares it with 1"),
+        ("Makefile", '\t[ "$(F)" = yes ]', "compares it with yes"),
+        ("Makefile", "\trm $(if $(filter 1 true,$(F)),--force) --x=$(F)\nifeq ($(F),false)\nendif\n# ifdef F", None),
+        ("justfile", '  rm {{ if F != "" { "--force" } else { "" } }}', "tests whether it is empty"),
+        ("justfile", '  [ "{{F}}" = "1" ]', "compares it with 1"),
+        ("justfile", '  rm {{ if F == "true" { "--force" } else { "" } }}', None),
+    ],
+)
+def test_a_boolean_that_its_task_would_misread_stops_the_load(tools, name, code, said):
+    content = f"# Clean.\n# @param F boolean Force\n{'clean: ## Clean' if name == 'Makefile' else 'clean F:'}\n{code}\n"
+    if said:
+        with pytest.raises(ScriptError, match=f":2: the boolean F is true or false, but the file {said}"):
+            tools(name, content)
+    else:
+        assert "clean" in tools(name, content)
+
+
+def test_help_that_names_its_target(tools):
+    content = "## Note: no target\n## b: Do b\n\nX = 1\n## a: Do a\na:\n\nb:\n"
+    assert described(tools("Makefile", content)) == {"a": "Do a", "b": "Do b"}

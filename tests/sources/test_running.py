@@ -346,3 +346,30 @@ def test_jobs_can_be_reached_after_a_bad_edit(source):
     assert "\tbuild\t" in done.stdout and "belongs to no task" in done.stderr
     assert "succeeded" in mcpsh("jobs", path, done.stdout.split()[0], "--cancel").stderr
     assert "cannot read" in mcpsh("jobs", path.with_name("missing.mk"), status=2).stderr
+
+
+def test_a_confirmed_recipe_can_start_just_on_one_that_asks(source):
+    path = source("justfile", "[confirm]\ndeploy:\n  @echo deployed\nwrap:\n  @just deploy\n")
+    assert "deployed" not in mcpsh("call", path, "wrap", status=1).stdout
+    assert mcpsh("call", path, "wrap", stdin="y\n").stdout == "deployed\n"
+
+
+@pytest.mark.parametrize("glob", ["db/drop", "db/*", "db_drop"])
+def test_disable_takes_a_tasks_own_name(source, glob):
+    done = mcpsh("list", source("Makefile", "db/drop: ## D\ntest: ## T\n"), "--disable", glob)
+    assert "db_drop" not in done.stdout and "matches no tool" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "added", "tool"),
+    [
+        ("Makefile", "-include mk/*.mk", "mk/new.mk", "new"),
+        ("justfile", 'import? "new.just"', "new.just", "new"),
+        ("justfile", "mod? m", "m.just", "m__new"),
+    ],
+)
+def test_watch_sees_an_include_appear(source, name, line, added, tool):
+    with Stdio(source(name, f"{line}\n## Old\nold:\n\t@echo old\n"), "--watch") as server:
+        assert server.call("old").text == "old"
+        source(added, "## New\nnew:\n")
+        eventually(lambda: tool in [each["name"] for each in server.result("tools/list")["tools"]])

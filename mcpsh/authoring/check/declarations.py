@@ -14,7 +14,7 @@ from mcpsh.base.errors import Location
 from mcpsh.loading.script import LoadedScript
 from mcpsh.schema import params
 from mcpsh.script import reader, syntax
-from mcpsh.script.scanner import Block
+from mcpsh.script.scanner import Block, Translation
 from mcpsh.script.specs import ScriptSpec, ToolSpec
 from mcpsh.script.syntax import Fragment, line_of, name_of, text_of
 from mcpsh.script.tags import FUNCTION_TAGS, KNOWN_TAGS, SERVER_TAGS, Tag
@@ -105,7 +105,8 @@ def _check_parameters(loaded: LoadedScript, blocks: Mapping[str, Block | None], 
             cause = f"{tool.name} never uses its parameter {name}"
             yield Finding("unused-param", tags.get(name, tool.where), cause, f"{use}, or remove the tag.")
         yield from hidden
-        yield from _tests_for_emptiness(tool, function)
+        if not isinstance(loaded.content, Translation):  # that code is ours
+            yield from _tests_for_emptiness(tool, function)
 
 
 def _forgotten_shared(tool: ToolSpec, code: ScriptCode, shared: Set[str]) -> Iterator[Finding]:
