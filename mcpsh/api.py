@@ -15,6 +15,9 @@ from mcpsh.base.errors import McpshError
 from mcpsh.base.jsontext import Json
 from mcpsh.config import resolving
 from mcpsh.config.resolving import Config
+from mcpsh.schema.messages import faults_of
+from mcpsh.schema.repair import repair
+from mcpsh.schema.validation import Schema
 from mcpsh.server.local_client import LocalClient
 from mcpsh.server.server import McpServer
 from mcpsh.wire import jsonrpc
@@ -65,10 +68,14 @@ class Server:
     ) -> dict[str, Any]:
         """Return the result of any method, such as `prompts/get`. A JSON-RPC error raises McpshError."""
 
+        given = _copied(_as_dict(answers, "answers"))
+
         async def fill_form(form: Json) -> Json:
-            names = form.get("requestedSchema", {}).get("properties", {})
-            content = {name: value for name, value in (answers or {}).items() if name in names}
-            return {"action": "accept", "content": _copied(content)} if content else {"action": "decline"}
+            fields = form.get("requestedSchema", {}).get("properties", {})
+            content = {name: repair(value, fields[name], {}) for name, value in given.items() if name in fields}
+            if faults := faults_of(Schema({"properties": fields}, checks_formats=True).errors(content)):
+                raise McpshError(f"an answer does not fit its question. {faults[0]}")
+            return {"action": "accept", "content": content} if content else {"action": "decline"}
 
         reply = await self._client().converse(method, _copied(_as_dict(params)), fill_form)
         if "error" in reply:
@@ -223,9 +230,9 @@ class Application:
             await endpoint.finish_calls()
 
 
-def _as_dict(given: Mapping[str, Any] | None) -> Json:
+def _as_dict(given: Mapping[str, Any] | None, what: str = "arguments") -> Json:
     if not isinstance(given, Mapping | None):
-        raise McpshError(f"the arguments are a {type(given).__name__}", "Pass a dict.")
+        raise McpshError(f"the {what} are a {type(given).__name__}", "Pass a dict.")
     return dict(given or {})
 
 

@@ -132,6 +132,8 @@ def _blamed_on_sandbox(run: RunResult, failure: Failure) -> Failure:
     last_words = "\n".join([run.stdout[-_STDERR_TAIL:], run.stderr, *run.bash_errors])
     if not (detail := script.sandbox.explain(last_words, script.cwd, script.sandbox.refused_hosts(run.began))):
         return failure
+    if run.tool.spec.is_read_only and "write=" in detail:
+        detail += ", in a @sandbox of the function's own, as it is @readonly"
     said = failure.messages if failure.is_plain else filter(None, [run.stdout])
     message = f"{run.tool.name} failed, because the server's sandbox does not allow something that it tried."
     return Failure("policy_blocked", (*said, message), detail)

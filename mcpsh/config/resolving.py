@@ -75,6 +75,11 @@ class Config(NamedTuple):
         state = self.environment.get("XDG_STATE_HOME", "")
         return (Path(state) if os.path.isabs(state) else Path.home() / ".local/state") / "mcpsh"
 
+    @property
+    def state_root(self) -> Path:
+        """Return the folder that holds every $MCP_STATE_DIR."""
+        return self.default_store / "state"
+
     def environment_of(self, script: ScriptConfig) -> dict[str, str]:
         def expand(found: re.Match[str]) -> str:
             return "$" if found["literal"] else self.environment.get(found["name"]) or found["default"] or ""

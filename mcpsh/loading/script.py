@@ -86,7 +86,9 @@ class LoadedScript:
         self._cwd_at_load = None
         with suppress(OSError):
             self._cwd_at_load = _identity_of(self.cwd)
-        is_taken = manifest.variables.get("MCP_STATE_DIR") or any(env.name == "MCP_STATE_DIR" for env in spec.env)
+        is_taken = manifest.variables.get("MCP_STATE_DIR") or any(
+            env.name == "MCP_STATE_DIR" and (env.required or env.default or env.command) for env in spec.env
+        )
         self.keeps_state = not is_taken and any(source.names_state_dir for source in sources.values())
         self.leases = 0
         self.on_unused: Callable[[], None] | None = None  # called when its last lease ends

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from mcpsh.base import text
@@ -70,6 +71,8 @@ def start_script(
     inherited = config.environment_of(script)
     if not (_is_for_us(source) or any(map(_is_for_us, _sourced_by(source, config, inherited)))):
         raise ScriptError(Diagnostic(Location(source.path), f"{NO_TOOLS}, so it was not run", _NOT_RUN_FIX))
+    if (state_dir := inherited.get("MCP_STATE_DIR")) and Path(state_dir).is_relative_to(config.state_root.resolve()):
+        del inherited["MCP_STATE_DIR"]  # a tool has started us, and that is its own caller's folder
     inherited |= _expanded_roots(source, config, inherited)
     if as_legacy is None:
         as_legacy = not source_kind(script.path) and legacy.looks_legacy(source)

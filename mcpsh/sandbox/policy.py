@@ -142,9 +142,10 @@ def expand(value: str, variables: Mapping[str, str]) -> str:
     """Expand a leading $VARIABLE, which must be set."""
     name, rest = root_variable(value)
     if name and not variables.get(name):
-        raise _NotHere(
-            f"the sandbox uses ${name}, which is unset or empty", "Set it. In a tag, an @env default will do."
-        )
+        fix = "Set it. In a tag, an @env default will do."
+        if name == "MCP_STATE_DIR":
+            fix = "Remove that grant. A call can always write to its state folder."
+        raise _NotHere(f"the sandbox uses ${name}, which is unset or empty", fix)
     return variables[name] + rest if name else value
 
 

@@ -120,7 +120,14 @@ def split_keys(words: str, known: Collection[str], expands: str = "", secret: st
     if "=" in words and (spaced := re.match(r"([\w-]+)\s+=", words)) and spaced[1].lower() in known:
         fix = f"Write {spaced[1]}=VALUE with no spaces. If it is only text, start it with another word."
         raise ParseError(f"there is a space between {spaced[1]} and =", fix)
+    if secret and "secret" not in keys and _is_misspelt_secret(word := re.split(r"[\s,.:;]", words)[0]):
+        raise ParseError(f"{word!r} does not mark a secret", "Write secret, or start the text with a capital letter.")
     return keys, words.replace("\n", " ")
+
+
+def _is_misspelt_secret(word: str) -> bool:
+    may_be = word.islower() and word != "secrets" and len(set(word) & set("secret")) >= 4  # difflib is slow to import
+    return may_be and bool(text.nearest(word, ["secret"], 0.8))
 
 
 def _straightened(found: re.Match[str]) -> str:

@@ -24,7 +24,7 @@ def make_folder(declared: Declaration, caller: str) -> StateFolder:
     """Return a caller's folder for a script, and make it if it is missing. Raises McpshError."""
     path, store = declared.source.path, declared.config.default_store
     of_script = _folder_name(path.stem, f"{declared.script.prefix} {path}")
-    folder = store / "state" / of_script / (OWNER if caller == OWNER else _folder_name(caller, caller))
+    folder = declared.config.state_root / of_script / (OWNER if caller == OWNER else _folder_name(caller, caller))
     try:
         if not folder.is_dir():
             for each in (store, *reversed(folder.parents[:2]), folder):

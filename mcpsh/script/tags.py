@@ -81,6 +81,8 @@ class TakenNames(NamedTuple):
             raise ParseError(f"the parameter {param.name} has the name of {owner}", fix)
         if param.root and "$" in param.root and root_variable(param.root)[0] not in settings:
             fix = "Start root= with a $VARIABLE that an @env tag declares, or give a folder."
+            if "MCP_STATE_DIR" in param.root:
+                fix = "Each caller has their own, so no tag can name it. Take a name with a pattern= that has no slash."
             raise ParseError(f"root={param.root} uses a variable that is not declared", fix)
         if param.root and re.search(r"[${}]", root_variable(param.root)[1]) and "$" in param.root:
             raise ParseError(f"root={param.root} cannot be expanded", "Write root=$VARIABLE or root=$VARIABLE/FOLDER.")
@@ -276,9 +278,8 @@ def _env_tag(draft: Draft, tag: Tag) -> None:
         fix = "Write @env NAME [default=VALUE] [secret] TEXT. MCPSH_ names are the host's own."
         raise ParseError(f"{name!r} cannot be the name of a setting", fix)
     keys, rest = params.split_keys(rest, _ENV_KEYS, _HOME, _SECRET)
-    word = rest.partition(" ")[0].rstrip(",.:;")
-    if "secret" not in keys and word.islower() and word != "secrets" and text.nearest(word, ["secret"], 0.8):
-        raise ParseError(f"{word!r} does not mark a secret", "Write secret, or start the text with a capital letter.")
+    if re.match(r"str(?:ing)? +secret\b", rest):
+        raise ParseError("a setting has no type, so this secret is only text", f"Write @env {name} secret.")
     default = keys.get("default")
     if default:
         default = os.path.expanduser(re.sub(_HOME, "~", default))

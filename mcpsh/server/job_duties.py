@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 _PAUSE_SECONDS = 0.5
 
 
-async def look_after_jobs(server: Services, jobs: JobService, authority: "Authority | None") -> None:
+async def look_after_jobs(server: Services, jobs: JobService, authority: "Authority | None", takes_more: bool) -> None:
     """Run until cancelled. A store that fails is left to the calls to report."""
     approvals, doubted, known_scopes = Approvals(jobs), set[str](), set[str]()
     while True:
-        for scope in sorted({*server.registry.approval_scopes} - known_scopes):
+        for scope in sorted({*server.registry.approval_scopes} - known_scopes) if takes_more else ():
             known_scopes.add(scope)
             _warn_of_approvers(server, authority, scope)
         with suppress(Failed):
@@ -35,7 +35,7 @@ async def look_after_jobs(server: Services, jobs: JobService, authority: "Author
                 server.log.write(logging.INFO, "job", tool=job.tool, outcome="cancelled", id=job.id, detail=detail)
                 server.report(RequestRecord(job.caller, Origin(), "cancelled", detail=detail, job=job.id))
             doubted = {job.id for job in revoked}
-            if server.registry.approval_scopes and not revoked:
+            if server.registry.approval_scopes and takes_more and not revoked:
                 await approvals.start_approved()
         await asyncio.sleep(_PAUSE_SECONDS)
 

@@ -210,7 +210,9 @@ class McpServer(Services):
             await poll_until(lambda: not self._has_jobs, patience)
         if self._has_jobs and self.is_detached:
             self.on_lingering()
+            watching = self.spawn(self._look_after_jobs())  # a caller may yet be removed
             await self.jobs.runner.wait()
+            watching.cancel()
         await asyncio.gather(*(mount.close() for mount in self.mounts))
         self.spool.close()
         if self._jobs:
@@ -272,7 +274,7 @@ class McpServer(Services):
             await asyncio.sleep(0.5)
         from mcpsh.server.job_duties import look_after_jobs
 
-        await look_after_jobs(self, self.jobs, self.authority)
+        await look_after_jobs(self, self.jobs, self.authority, takes_more=not self.is_stopping)
 
     def _warn_of_names(self) -> None:
         tools = self.registry.tools

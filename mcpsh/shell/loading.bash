@@ -43,11 +43,11 @@ __mcpsh_refuse() {
 }
 
 # Only a call has a state folder. Anywhere else, `rm -r "$MCP_STATE_DIR/tmp"` must not mean /tmp.
-__mcpsh_block_state_dir() { builtin : "${MCP_STATE_DIR=/dev/null/MCP_STATE_DIR-is-only-for-calls}"; }
+__mcpsh_block_state_dir() { builtin : "${MCP_STATE_DIR:=/dev/null/MCP_STATE_DIR-is-only-for-calls}"; }
 
-# Fail the load if its next command would use that variable while it is unset. A test of it, or a default, is fine.
+# Fail the load if its next command would use that variable while it is empty. A test of it, or a default, is fine.
 __mcpsh_check_state_dir() {
-  [[ -z ${MCP_STATE_DIR+set} ]] || builtin return 0
+  [[ -z ${MCP_STATE_DIR-} ]] || builtin return 0
   case $BASH_COMMAND in
     '[[ '* | '[ '* | 'test '* | 'case '* | *"<<'"* | *"<<-'"*) builtin return 0 ;;
   esac

@@ -90,4 +90,10 @@ def anyio_backend():
 async def test_the_api_waits_for_the_result(site):
     async with api.Server(SCRIPT, store=site.store, cwd=site.folder, job_wait="1ms") as server:
         result = await server.call("guarded", answers={"who": "Al", "confirm": True})
+        for answers, said in (
+            ({"who": "Al", "confirm": "yes"}, "expected true or false"),
+            (True, "answers are a bool"),
+        ):
+            with pytest.raises(api.McpshError, match=said):
+                await server.call("guarded", answers=answers)
     assert result["content"][0]["text"] == "for Al"

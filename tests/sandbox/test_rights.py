@@ -39,6 +39,7 @@ def test_readonly_holds_under_an_operators_policy(place):
     script = place.script("# Plain.", f"{RUN}\n{tool('look', '@readonly')}")
     with place.serve(script, "--sandbox", "write=out") as server:
         assert server.run("cat out/file; touch out/new", "look").code == "policy_blocked"
+        assert "as it is @readonly" in server.logged(outcome="policy_blocked")["detail"]
         assert server.run("touch out/new; cat out/file").text == "old"
 
 

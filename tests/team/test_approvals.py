@@ -314,3 +314,14 @@ def test_a_server_on_which_nobody_could_approve_says_so(site):
 def test_an_approve_that_would_guard_nothing_stops_the_load(write, script):
     with pytest.raises(ScriptError, match="approve"):
         load(write(script))
+
+
+def test_a_server_that_has_been_stopped_still_cancels_a_removed_callers_jobs(site):
+    with site.serve("--job-wait", "1ms") as server:
+        server.caller("ada").call("slow")
+        queued = server.caller("eve").call("slow")["_meta"]["mcpsh/job"]["id"]
+        server.process.terminate()
+        server.process.wait(PATIENCE)
+        mcpsh("token", "eve", "--revoke", "--callers", site.callers)
+        eventually(lambda: re.search(f"{queued}.*cancelled", site.command().stdout))
+        server.release("slow")

@@ -95,3 +95,13 @@ def test_it_is_made_again_after_it_has_been_deleted(bash, write):
         server.call("count")
         shutil.rmtree(server.call("where").text)
         assert server.call("count").text == "1"
+
+
+def test_an_empty_setting_of_that_name_is_no_folder(call, write, tmp_path):
+    script = write(f"# @env MCP_STATE_DIR? Where\n\n{SCRIPT}")
+    assert Path(call(script, "where")).is_relative_to(tmp_path / "state")
+
+
+def test_a_server_that_a_tool_starts_has_folders_of_its_own(call, write):
+    outer = call(write(SCRIPT, "outer.sh"), "where", "--as", "ada")
+    assert call(script := write(SCRIPT), "where", MCP_STATE_DIR=outer) == call(script, "where") != outer
